@@ -1,0 +1,1 @@
+"""Everything that talks to MPI. No other package imports mpi4py."""

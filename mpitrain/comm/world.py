@@ -1,0 +1,142 @@
+"""A group of ranks, and the blocking collectives that set a job up and wind it down."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Literal, NoReturn, TypeVar
+
+import numpy as np
+
+from mpitrain.comm import launch
+from mpitrain.comm.library import MPI, description
+from mpitrain.comm.progress import Transfer, until_complete
+from mpitrain.errors import Failure, InputError
+
+T = TypeVar("T")
+
+# Far below the 32-bit counts of MPI 3, and small enough to bound the library's scratch memory.
+CHUNK_BYTES = 32 << 20
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Flat views that cover a contiguous array, each small enough for one MPI call."""
+    flat = array.reshape(-1, copy=False)
+    length = CHUNK_BYTES // flat.itemsize
+    return (flat[start : start + length] for start in range(0, flat.size, length))
+
+
+class World:
+    """Some ranks that work together. Every method is collective."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+
+    def split(self, group: int) -> "World":
+        """The ranks that give the same `group`, on a communicator of their own."""
+        self.barrier()
+        return World(MPI.Intracomm(self.comm.Split(group, self.rank)))
+
+    @functools.cached_property
+    def node(self) -> "World":
+        """The ranks that share this rank's memory."""
+        self.barrier()
+        return World(MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)))
+
+    def free(self) -> None:
+        """Give back a communicator that `split` made: libraries have only a few thousand."""
+        self.comm.Free()
+
+    def barrier(self, what: str = "the other ranks") -> None:
+        self._complete(what, self.comm.Ibarrier())
+
+    def gather(self, value: T, what: str = "the other ranks") -> list[T]:
+        """Every rank's small value, on every rank, in rank order."""
+        self.barrier(what)  # the barrier sleeps while a slow rank catches up; allgather spins
+        return self.comm.allgather(value)
+
+    def broadcast(self, array: np.ndarray) -> None:
+        """Overwrite `array` with rank 0's."""
+        for chunk in chunks(array):
+            self._complete("a broadcast", self.comm.Ibcast(chunk))
+
+    def all_reduce(self, array: np.ndarray, how: Literal["sum", "min", "max"] = "sum") -> None:
+        """Combine `array` over the ranks, in place."""
+        operation = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}[how]
+        for chunk in chunks(array):
+            self._complete("an all-reduce", self.comm.Iallreduce(MPI.IN_PLACE, chunk, operation))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank, raise that failure on all. It must not communicate."""
+        failure = None
+        try:
+            yield
+        except Failure as error:
+            failure = error
+        for first in filter(None, self.gather(failure)):
+            first.shared = True
+            raise first
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its small result or its failure."""
+        results = []
+        with self.together():
+            if self.rank == 0:
+                results.append(work())
+        return self.gather(results)[0][0]
+
+    def _complete(self, what: str, request: MPI.Request) -> None:
+        Transfer(what, until_complete([request])).wait()
+
+
+@functools.cache
+def everyone() -> World:
+    """Start MPI and return all the ranks. From here on, an uncaught exception ends them all."""
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    world = World(MPI.COMM_WORLD)
+    meant = launch.intended()
+    if meant and meant.size > 1 and world.size == 1:
+        error = InputError(
+            f"the launcher started {meant.size} separate one-rank worlds ({meant.variable}="
+            f"{meant.size}) because it does not match the MPI library, {description()}: use that "
+            "library's own mpirun, or `srun --mpi=pmi2` for MPICH and `--mpi=pmix` for Open MPI"
+        )
+        error.shared = True
+        raise error
+    if world.size > 1:
+        sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
+    return world
+
+
+def has_company() -> bool:
+    """Whether MPI is running with other ranks, which may be waiting for this one."""
+    return MPI.Is_initialized() and MPI.COMM_WORLD.size > 1
+
+
+def abort(report: Callable[[], object], exit_code: int) -> NoReturn:
+    """End every rank after `report` has printed why."""
+    # When all ranks fail alike, the first aborts before the others repeat its message.
+    time.sleep(min(0.5 * MPI.COMM_WORLD.rank, 2.0))
+    report()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.1)  # the launcher may otherwise kill us before it has forwarded the text
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI's own notice adds nothing
+    MPI.COMM_WORLD.Abort(exit_code)
+
+
+def _report_and_abort(
+    report: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    traceback: TracebackType | None,
+) -> None:
+    error.add_note(f"(on rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size})")
+    abort(lambda: report(kind, error, traceback), getattr(error, "exit_code", 1))

@@ -1,0 +1,47 @@
+"""The failures that end a command with one message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class Failure(Exception):
+    """Something went wrong whose cause the message names."""
+
+    exit_code = 1
+    # True once every rank raises it, so that they can exit in order instead of aborting.
+    shared = False
+
+
+class InputError(Failure, ValueError):
+    """The job, the data or the launch is at fault."""
+
+    exit_code = 2
+
+
+class Diverged(Failure):
+    """The loss or the parameters are no longer finite."""
+
+
+class Stopped(Failure):
+    """The run stopped early, and the same command resumes it."""
+
+    exit_code = 75
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A clause that offers the choice nearest to a mistyped word, or else lists them all."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports of optional packages: say which extra provides a missing one."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this needs {error.name}: install mpitrain with its `{extra}` extra"
+        ) from error

@@ -1,0 +1,84 @@
+"""Writes that appear whole or not at all, and HDF5 files that state their format."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+
+from mpitrain.errors import Failure, InputError
+
+
+def sync(path: Path) -> None:
+    """Push a file's or a folder's contents to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write aside; it takes the place of `path` once it is safely on disk."""
+    aside = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            yield aside
+            sync(aside)
+            aside.replace(path)
+            sync(path.parent)
+        finally:
+            if aside.exists():
+                aside.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as aside:
+        aside.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def create_hdf5(path: Path, kind: str, version: int) -> Iterator[h5py.File]:
+    """Write an HDF5 file of our format `kind`, atomically."""
+    # Through a Python file: HDF5 takes no lock (they fail on Lustre and NFS), and a full disk
+    # is an ordinary OSError.
+    with replacing(path) as aside, aside.open("w+b") as raw, h5py.File(raw, "w") as file:
+        file.attrs.update(format=f"mpitrain {kind}", version=version)
+        yield file
+
+
+@contextmanager
+def open_hdf5(path: Path, kind: str, version: int) -> Iterator[h5py.File]:
+    """Read an HDF5 file of our format `kind`, in `version` or an earlier one."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if file.attrs.get("format") != f"mpitrain {kind}":
+                raise InputError(f"{path} is not an mpitrain {kind}")
+            require_known_version(path, kind, file.attrs["version"], version)
+            yield file
+    except (OSError, KeyError) as error:
+        number = getattr(error, "errno", None)
+        cause = os.strerror(number) if number else "it is damaged, or not HDF5"
+        raise InputError(f"cannot read the {kind} {path}: {cause}") from error
+
+
+class NewerFormat(InputError):
+    """A later release wrote this file."""
+
+
+def require_known_version(path: Path, kind: str, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormat(
+            f"{path} is in {kind} format {found}, and this mpitrain reads up to {known}: upgrade it"
+        )

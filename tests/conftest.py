@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.ranks import LIBRARIES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def installed(name):
+    if not LIBRARIES[name].mpiexec:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return LIBRARIES[name]
+
+
+@pytest.fixture(scope="session")
+def mpi():
+    """The first MPI library that is installed."""
+    return installed(next((name for name in LIBRARIES if LIBRARIES[name].mpiexec), "mpich"))
+
+
+@pytest.fixture(scope="session", params=list(LIBRARIES))
+def each_mpi(request):
+    return installed(request.param)
