@@ -1,0 +1,79 @@
+"""Provides the histograms of a growing tree's newest level, summed over threads and ranks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mpitrain.trees.crew import Crew
+from mpitrain.trees.histograms import Shard, Units, subtract
+from mpitrain.trees.peers import Peers
+
+# What a thread may spend on histograms. A level that needs more is measured a part at a time.
+HISTOGRAM_BYTES = 64 << 20
+
+
+class Levels:
+    """Follows a tree down. Only the smaller of two siblings is measured: the other's histogram
+    is what is left of their parent's, and takes over its slot."""
+
+    def __init__(
+        self, bins: np.ndarray, widths: Sequence[int], depth: int, crew: Crew, peers: Peers
+    ) -> None:
+        self.starts = np.cumsum([0, *widths])
+        affordable = max(HISTOGRAM_BYTES // (24 * int(self.starts[-1])), 1)
+        slots = min(2 ** min(depth - 1, 30), affordable)
+        spans = crew.divide(*bins.shape)
+        self.shards = crew.map(lambda span: Shard(bins, span, self.starts, slots), spans)
+        self.histograms = self.shards[0].histograms
+        self._crew, self._peers = crew, peers
+        self._units = Units(0.0, 0.0)
+        self._slots: np.ndarray | None = None  # of the level's nodes, while all are held
+        self._used = 0
+
+    def plant(self, units: Units) -> np.ndarray:
+        """Start a tree on the shards' packed rows, and return the root's sums."""
+        self._units, self._slots, self._used = units, np.zeros(1, np.int64), 1
+        self._crew.map(Shard.plant, self.shards)
+        self._measure(self._slots, 0)
+        return self.histograms[0, : self.starts[1]].sum(axis=0)
+
+    def descend(self, level: np.ndarray, parents: np.ndarray, children: np.ndarray) -> None:
+        """Move on to the children of these nodes."""
+        self._crew.map(lambda shard: shard.descend(level, parents), self.shards)
+        if self._slots is None or self._used + len(parents) > len(self.histograms):
+            self._slots = None
+            return
+        rows = children["rows"]
+        smaller = np.arange(0, len(children), 2) + (rows[1::2] < rows[::2])
+        inherited = self._slots[parents]
+        self._measure(smaller, self._used)
+        subtract(self.histograms, inherited, self._used)
+        self._slots = inherited.repeat(2)
+        self._slots[smaller] = np.arange(self._used, self._used + len(parents))
+        self._used += len(parents)
+
+    def visit(self, nodes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield some of these nodes at a time, with their slots in `histograms`."""
+        if self._slots is not None:
+            yield nodes, self._slots[nodes]
+            return
+        for start in range(0, len(nodes), len(self.histograms)):
+            some = nodes[start : start + len(self.histograms)]
+            self._measure(some, 0)
+            yield some, np.arange(len(some))
+
+    def _measure(self, nodes: np.ndarray, first_slot: int) -> None:
+        first, *others = self.shards
+        total = self.histograms[first_slot : first_slot + len(nodes)]
+
+        def measure(shard: Shard) -> None:
+            shard.measure(nodes, self._units, total if shard is first else shard.histograms)
+
+        def add_others(span: slice) -> None:
+            for shard in others:
+                total.reshape(-1)[span] += shard.histograms.reshape(-1)[span]
+
+        self._crew.map(measure, self.shards)
+        if others:
+            self._crew.map(add_others, self._crew.divide(total.size, len(others)))
+        self._peers.all_reduce(total)
