@@ -1,0 +1,61 @@
+"""What the trainer needs of a model."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from mpitrain.config import Table
+from mpitrain.data.base import Batch, Dataset
+from mpitrain.ops import Array, Ops
+from mpitrain.parameters import Parameters
+
+
+class Model(ABC):
+    """A network at one batch size, with all its working memory."""
+
+    # Whether a step is made only of `Ops` calls on fixed arrays. If so, it is recorded as a CUDA
+    # graph, and on the CPU its threads are ours rather than BLAS's.
+    uses_only_ops: ClassVar[bool] = True
+
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self.parameters = Parameters(ops)
+        # Flat float32 state that is averaged over the ranks but has no gradient.
+        self.buffers: Array = ops.zeros(0)
+
+    @property
+    def params(self) -> Array:
+        return self.parameters.values
+
+    @property
+    def grads(self) -> Array:
+        return self.parameters.grads
+
+    def initialize(self, seed: int) -> None:
+        """Set the parameters and buffers to where training starts."""
+        self.parameters.initialize(seed)
+
+    def named_buffers(self) -> dict[str, Array]:
+        return {}
+
+    @abstractmethod
+    def loss_and_grad(self, batch: Batch) -> Array:
+        """Overwrite `grads`, and return the mean loss as an array of one value."""
+
+    @abstractmethod
+    def evaluate(self, batch: Batch) -> dict[str, float]:
+        """Sums over the targets that are not IGNORED: `loss`, and any other measure."""
+
+
+class ModelConfig(Table):
+    """The `[model]` table. Each kind adds its keys."""
+
+    kind: str
+
+    @property
+    def window(self) -> int | None:
+        """How many tokens an example holds, for a model of text."""
+        return None
+
+    @abstractmethod
+    def build(self, ops: Ops, data: Dataset, batch: int) -> Model:
+        """A model for `batch` examples of `data` at a time, not yet initialised."""

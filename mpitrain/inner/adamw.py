@@ -1,0 +1,50 @@
+"""AdamW (Loshchilov and Hutter, 2019)."""
+
+import math
+
+from mpitrain.inner.base import InnerConfig, Optimizer
+from mpitrain.ops import Array
+from mpitrain.ops.elementwise import elementwise, prange
+from mpitrain.parameters import Parameters
+
+EPSILON = 1e-8
+
+
+@elementwise
+def _adamw(
+    x: Array,
+    grad: Array,
+    m: Array,
+    v: Array,
+    knobs: Array,
+    m_rate: float,
+    v_rate: float,
+    decay: float,
+    epsilon: float,
+) -> None:
+    rate = knobs[0]
+    m_correction = knobs[1]
+    v_correction = knobs[2]
+    scale = knobs[3]
+    for i in prange(x.size):
+        g = scale * grad[i]
+        m[i] += m_rate * (g - m[i])
+        v[i] += v_rate * (g * g - v[i])
+        step = m[i] * m_correction / (math.sqrt(v[i] * v_correction) + epsilon)
+        x[i] -= rate * (step + decay * x[i])
+
+
+class AdamW(Optimizer):
+    roles: tuple[str, ...] = ("hidden", "table", "vector")
+
+    def __init__(self, config: InnerConfig, parameters: Parameters) -> None:
+        super().__init__(config, parameters)
+        self._first = parameters.spans[self.roles[0]].start
+        self.state["variance"] = self.ops.zeros(parameters.size - self._first)
+
+    def _apply(self) -> None:
+        rates = [1 - beta for beta in self.config.betas]
+        for role in self.roles:
+            span = self.parameters.spans[role]
+            variance = self.state["variance"][span.start - self._first : span.stop - self._first]
+            _adamw(*self._arrays(span), variance, self.knobs, *rates, self._decay(role), EPSILON)

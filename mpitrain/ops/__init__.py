@@ -1,0 +1,45 @@
+"""The primitives under models, optimizers and rules: once for the CPU and once for CUDA."""
+
+import functools
+
+import numpy as np
+
+from mpitrain.errors import InputError
+from mpitrain.ops.base import Array, Ops
+
+__all__ = ["Array", "Ops", "choose", "host", "of"]
+
+
+@functools.cache
+def host() -> Ops:
+    from mpitrain.ops.cpu import CpuOps
+
+    return CpuOps()
+
+
+def of(array: Array) -> Ops:
+    """The primitives of the device that holds `array`."""
+    if isinstance(array, np.ndarray):
+        return host()
+    from mpitrain.ops import cuda
+
+    return cuda.on_device(array.device.id)
+
+
+def choose(device: str, local_rank: int = 0, deterministic: bool = False) -> tuple[Ops, str]:
+    """The primitives for a job's `device`, and a phrase that says what was chosen."""
+    if device == "cpu":
+        return host(), "the CPU"
+    try:
+        from mpitrain.ops import cuda
+
+        ops = cuda.claim(local_rank, deterministic)
+    except ImportError as error:
+        obstacle = f"{error.name or 'CuPy'} cannot be imported; the cuda12 or cuda13 extra has it"
+    except InputError as error:
+        obstacle = str(error)
+    else:
+        return ops, ops.description
+    if device == "cuda":
+        raise InputError(f'train.device is "cuda", but there is no usable GPU: {obstacle}')
+    return host(), f"the CPU (no usable GPU: {obstacle})"

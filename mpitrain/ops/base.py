@@ -1,0 +1,244 @@
+"""What a device must provide.
+
+Results go into arrays that the caller made beforehand, so a step allocates nothing and can be
+recorded as a CUDA graph. Activations are [rows, columns] of `Ops.dtype`, with a row for each token.
+Gains, biases, statistics and all parameter gradients are float32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mpitrain.errors import InputError
+
+# A NumPy or a CuPy array.
+Array: TypeAlias = Any
+Activation: TypeAlias = Literal["gelu", "relu2", "relu"]
+
+NORM_EPSILON = 1e-5
+QUERY_NORM_EPSILON = 1e-6
+# A target that counts towards neither the loss nor the gradient.
+IGNORED = -1
+# How many values share a scale on a narrow wire.
+WIRE_BLOCK = 64
+
+
+class Mirror:
+    """An array and its twin in host memory, which MPI can use. On the CPU they are one array.
+
+    The copies run beside the compute. `fetched` and `push` may be called from any thread.
+    """
+
+    def __init__(self, device: Array) -> None:
+        self.device = device
+        self.host: np.ndarray = device
+
+    def fetch(self) -> None:
+        """Start copying to the host once the compute queued so far is done."""
+
+    def fetched(self) -> bool:
+        """Whether that copy has arrived."""
+        return True
+
+    def push(self) -> None:
+        """Start copying back to the device."""
+
+    def join(self) -> None:
+        """Make compute queued from now on wait for that copy."""
+
+
+class Attention(ABC):
+    """Causal attention at one shape. A row of `qkv` is all heads' queries, then keys, then values.
+
+    `stats` is float32 [batch, heads, context]: what the backward pass needs of the softmax.
+    """
+
+    @abstractmethod
+    def forward(self, qkv: Array, out: Array, stats: Array) -> None: ...
+
+    @abstractmethod
+    def backward(self, qkv: Array, out: Array, stats: Array, dout: Array, dqkv: Array) -> None: ...
+
+
+class Ops(ABC):
+    """One device's primitives. On a GPU they only queue work, unless they say that they wait."""
+
+    name: str
+    description: str
+    xp: Any  # numpy or cupy
+    dtype: np.dtype  # of activations, and of weights as products read them
+
+    # Memory and scheduling
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+        return self.xp.zeros(shape, dtype)
+
+    def activations(self, *shape: int) -> Array:
+        return self.zeros(shape, self.dtype)
+
+    def low_precision(self, array: Array) -> Array:
+        """Where products read a float32 array from: itself, or a copy for `cast` to fill."""
+        return array if array.dtype == self.dtype else self.activations(*array.shape)
+
+    @abstractmethod
+    def cast(self, source: Array, out: Array) -> None:
+        """out = source, each float32 or `dtype`. Does nothing if they are the same array."""
+
+    @abstractmethod
+    def upload(self, host: np.ndarray, out: Array) -> None:
+        """out = host. The caller may change `host` as soon as this returns."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> np.ndarray:
+        """Wait for `array` and give its values; on the CPU, the array itself."""
+
+    def mirror(self, array: Array) -> Mirror:
+        return Mirror(array)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A faster way to repeat `work`, which must do the same to the same arrays each time."""
+        return work
+
+    def is_idle(self) -> bool:
+        """Whether all queued compute is done."""
+        return True
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all queued compute."""
+
+    @contextmanager
+    def memory_advice(self, advice: str) -> Iterator[None]:
+        """Turn running out of memory into a message. (CuPy's error is a MemoryError too.)"""
+        try:
+            yield
+        except MemoryError as error:
+            raise InputError(f"out of memory on {self.description}: {advice}") from error
+
+    # Maths
+
+    @abstractmethod
+    def run_elementwise(self, function: FunctionType, arguments: Sequence[Any]) -> None:
+        """Run a function marked `@elementwise`."""
+
+    @abstractmethod
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+    ) -> None:
+        """out = alpha a b + beta out, for contiguous matrices or equally long stacks of them.
+
+        `a` and `b` are of `dtype`; `out` is that or float32.
+        """
+
+    @abstractmethod
+    def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        """out = x weightᵀ + bias."""
+
+    @abstractmethod
+    def sum_rows(self, x: Array, out: Array) -> None:
+        """out[column] = Σ x[:, column]."""
+
+    @abstractmethod
+    def total(self, x: Array, out: Array, scale: float = 1.0) -> None:
+        """out[0] = scale Σ x, for a float32 vector."""
+
+    @abstractmethod
+    def sum_squares(self, x: Array, out: Array, minus: Array | None = None) -> None:
+        """out[0] = Σ (x − minus)², for vectors that are all float32 or all float64."""
+
+    @abstractmethod
+    def normalize_each(self, stack: Array, out: Array) -> None:
+        """Divide each matrix of a float32 stack by its Frobenius norm + 1e-7. May be in place."""
+
+    @abstractmethod
+    def polynomial_step(self, square: Array, gram: Array, a: float, b: float) -> None:
+        """square += a I + b gram, for stacks of `dtype`."""
+
+    @abstractmethod
+    def embed(self, tokens: Array, table: Array, positions: Array | None, out: Array) -> None:
+        """out[row] = table[tokens[row]] + positions[row % len(positions)], from float32 tables."""
+
+    @abstractmethod
+    def embed_grad(self, tokens: Array, dx: Array, dtable: Array, dpositions: Array | None) -> None:
+        """Add to `dtable`, which the tied output layer has filled, and overwrite `dpositions`."""
+
+    @abstractmethod
+    def add_norm(
+        self,
+        x: Array,
+        branch: Array | None,
+        gain: Array,
+        bias: Array | None,
+        total: Array,
+        out: Array,
+        stats: Array,
+    ) -> None:
+        """total = x + branch; out = layer_norm(total) gain + bias. `stats` is [rows, 2]."""
+
+    @abstractmethod
+    def norm_grad(
+        self,
+        dout: Array,
+        total: Array,
+        gain: Array,
+        stats: Array,
+        dtotal: Array,
+        dgain: Array,
+        dbias: Array | None,
+        accumulate: bool,
+    ) -> None:
+        """Overwrite `dgain` and `dbias`; add to `dtotal` if `accumulate`, else overwrite it."""
+
+    @abstractmethod
+    def activate(self, kind: Activation, x: Array, out: Array) -> None:
+        """out = f(x). GELU is GPT-2's tanh form."""
+
+    @abstractmethod
+    def activate_grad(self, kind: Activation, x: Array, dout: Array) -> None:
+        """dout *= f′(x)."""
+
+    @abstractmethod
+    def rotate(self, qkv: Array, turns: Array, scales: Array) -> None:
+        """RMS-normalise each head's query and key in place, then apply rotary positions.
+
+        `turns` is float32 [context, 2, size / 2], cosines then sines; value j of a head pairs with
+        j + size / 2. `scales`, float32 [rows, 2 heads], receives each reciprocal RMS.
+        """
+
+    @abstractmethod
+    def rotate_grad(self, qkv: Array, turns: Array, scales: Array, dqkv: Array) -> None:
+        """Carry `dqkv` back through `rotate` in place, given what that left behind."""
+
+    @abstractmethod
+    def attention(self, batch: int, context: int, heads: int, size: int) -> Attention: ...
+
+    @abstractmethod
+    def cross_entropy(
+        self, logits: Array, targets: Array, classes: int, scale: float, losses: Array
+    ) -> None:
+        """Write each row's loss, and replace its logits with `scale` times their gradient.
+
+        Columns from `classes` on are padding. They, and rows whose target is IGNORED, get zeros.
+        """
+
+    @abstractmethod
+    def encode(self, bits: int, values: Array, codes: Array, residual: Array) -> None:
+        """Code float32 [blocks, WIRE_BLOCK] as bytes [blocks, n]; residual = values − decoded.
+
+        docs/wires.md gives the layout.
+        """
+
+    @abstractmethod
+    def decode(self, bits: int, codes: Array, values: Array) -> None: ...

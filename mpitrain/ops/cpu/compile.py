@@ -1,0 +1,74 @@
+"""Compiles loops with Numba, for one thread or for several."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, NoReturn
+
+import numba
+from numba.core import event
+
+# Sums may be reordered and fused, but NaN and infinity must still come through.
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz"},
+    "error_model": "numpy",
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+}
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper that kernels call."""
+    return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    """A kernel that never uses threads, so that any thread may call it."""
+    return numba.njit(function, cache=True, **_OPTIONS)
+
+
+class Kernel:
+    """A loop whose `prange` is shared among `Kernel.threads` threads."""
+
+    threads = 1
+
+    def __init__(self, function: Any) -> None:
+        # Numba files its cache by name, whatever the options.
+        twin = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+        twin.__qualname__ = f"{function.__qualname__}_threaded"
+        self.serial = serial(function)
+        self.threaded = numba.njit(twin, cache=True, parallel=True, **_OPTIONS)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return (self.threaded if Kernel.threads > 1 else self.serial)(*arguments)
+
+
+def use_threads(count: int) -> None:
+    Kernel.threads = min(count, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    if Kernel.threads > 1:
+        numba.set_num_threads(Kernel.threads)
+
+
+@inlined
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and stop of one of `parts` nearly equal runs of `count` items."""
+    return count * numba.int64(part) // parts, count * (numba.int64(part) + 1) // parts
+
+
+class NotCached(Exception):
+    """A kernel would have to be compiled."""
+
+
+class _Refusal(event.Listener):
+    def on_start(self, event: event.Event) -> NoReturn:
+        raise NotCached
+
+    def on_end(self, event: event.Event) -> None:
+        pass
+
+
+@contextmanager
+def cached_only() -> Iterator[None]:
+    """Raise NotCached instead of compiling."""
+    with event.install_listener("numba:compile", _Refusal()):
+        yield
