@@ -122,7 +122,7 @@ class DirectionalEnsemble(BaseEstimator, Parameters, metaclass=ABCMeta):
         check_is_fitted(self)
         named = hasattr(self, "feature_names_in_")
         kind, parameters = type(self).__name__, self.get_params()
-        return storage.Stored(kind, parameters, self.ensemble_, named, self.validation_loss_, [])
+        return storage.Stored(kind, parameters, self.ensemble_, named, self.validation_loss_)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -134,9 +134,10 @@ class DirectionalEnsemble(BaseEstimator, Parameters, metaclass=ABCMeta):
         self.validation_loss_ = losses
         self.n_estimators_ = len(ensemble.trees[0].roots)
         self.n_features_in_ = len(ensemble.columns)
-        vars(self).pop("feature_names_in_", None)
         if named:
             self.feature_names_in_ = np.array(_names(ensemble.columns), object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         self.directions_ = ensemble.table.directions
         self.category_orders_ = reports.category_orders(ensemble)
         gains = reports.total_gains(ensemble)

@@ -1,6 +1,7 @@
 """Reads a column's cells as numbers or as labels, and tells which of the two they are."""
 
 import re
+from decimal import Decimal, InvalidOperation
 from numbers import Real
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mpitrain.errors import InputError
+from mpitrain.trees.peers import Peers
 
 Cells: TypeAlias = "np.ndarray | pd.Series"
 
@@ -82,6 +84,7 @@ class Census(NamedTuple):
     numeric_cells: int = 0
     text_cells: int = 0
     some_numbers: frozenset[str] = frozenset()
+    all_numbers: bool = False
 
     @classmethod
     def of(cls, column: Cells) -> "Census":
@@ -89,29 +92,38 @@ class Census(NamedTuple):
             return cls(declared=True)
         series = pd.Series(column)
         try:
-            parsed = pd.Series(numbers(column, "")).dropna()
-        except InputError:
+            parsed = pd.Series(_parse(series)).dropna()
+        except ValueError:
             counts = series.value_counts(sort=False)
             numeric = counts[np.array([_is_number_like(value) for value in counts.index], bool)]
-            some = frozenset(map(_plain, numeric.index[: MANY_NUMBERS + 1]))
+            some = frozenset(map(canonical, numeric.index[: MANY_NUMBERS + 1]))
             return cls(False, numeric.sum(), counts.sum() - numeric.sum(), some)
-        some = frozenset(map(label, parsed.unique()[: MANY_NUMBERS + 1]))
-        return cls(False, len(parsed), 0, some)
+        some = frozenset(map(canonical, parsed.unique()[: MANY_NUMBERS + 1]))
+        return cls(False, len(parsed), 0, some, all_numbers=True)
 
 
 def _is_number_like(value: object) -> bool:
     return isinstance(value, Real) or bool(_NUMBER_LIKE.fullmatch(str(value)))
 
 
-def _plain(value: object) -> str:
+def canonical(value: object) -> str:
+    """One spelling for all that mean the same number."""
     try:
-        return label(float(str(value)))
-    except ValueError:
+        number = Decimal(str(value))
+    except InvalidOperation:
         return str(value)
+    return (
+        str(number.normalize())
+        if number.is_finite() and abs(number.adjusted()) < 28
+        else str(value)
+    )
 
 
-def holds_categories(each_rank: list[Census]) -> bool:
+def holds_categories(column: Cells, peers: Peers) -> bool:
     """A column is numeric, and any text in it a mistake, unless text prevails."""
+    if all(peers.gather(is_numeric(column))):
+        return False
+    each_rank = peers.gather(Census.of(column))
     if any(census.declared for census in each_rank):
         return True
     distinct = frozenset().union(*(census.some_numbers for census in each_rank))

@@ -81,7 +81,7 @@ class _Regressor(RegressorMixin, DirectionalEnsemble):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DirectionalBoostingClassifier(_Classifier, _Boosting):
+class DirectionalBoostingClassifier(_Boosting, _Classifier):
     """Gradient-boosted trees on the log loss, in which each variable keeps one direction.
 
     Where `directions_` is +1, more of that variable never lowers the probability of
@@ -102,7 +102,7 @@ class DirectionalBoostingClassifier(_Classifier, _Boosting):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DirectionalBoostingRegressor(_Regressor, _Boosting):
+class DirectionalBoostingRegressor(_Boosting, _Regressor):
     """Gradient-boosted trees on the squared error, in which each variable keeps one direction.
 
     Where `directions_` is +1, more of that variable never lowers the prediction; where it is -1,
@@ -113,7 +113,7 @@ class DirectionalBoostingRegressor(_Regressor, _Boosting):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DirectionalForestClassifier(_Classifier, _Forest):
+class DirectionalForestClassifier(_Forest, _Classifier):
     """A random forest in which each variable keeps one direction.
 
     `directions_` means what it does for `DirectionalBoostingClassifier`.
@@ -124,7 +124,7 @@ class DirectionalForestClassifier(_Classifier, _Forest):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DirectionalForestRegressor(_Regressor, _Forest):
+class DirectionalForestRegressor(_Forest, _Regressor):
     """A random forest in which each variable keeps one direction.
 
     `directions_` means what it does for `DirectionalBoostingRegressor`.

@@ -62,7 +62,7 @@ class Table(NamedTuple):
     def where(self, keep: np.ndarray) -> "Table":
         return self._replace(columns=[column[keep] for column in self.columns])
 
-    def index(self, key: Any, option: str) -> int:
+    def position(self, key: Any, option: str) -> int:
         """The column that an option names, or gives the position of."""
         if isinstance(key, int | np.integer) and 0 <= key < len(self.names):
             return int(key)

@@ -33,7 +33,7 @@ class Parameters:
     max_features: Features = None
     max_bins: Annotated[int, Field(ge=2, lt=BINS)] = BINS - 1
     directions: Any = None
-    min_support: NotNegative = 0.05
+    min_support: NotNegative = 0.2
     conflict: Conflict = "total_gain"
     weighted_gain: bool = True
     categorical_features: Any = None
@@ -48,14 +48,14 @@ class Parameters:
     def _checked(self) -> Self:
         """A copy with every parameter in its plain Python type."""
         values = {}
-        for field in dataclasses.fields(self):
-            given = getattr(self, field.name)
+        for name, adapter in _adapters(*dataclasses.fields(self)).items():
+            given = getattr(self, name)
             plain = given.item() if isinstance(given, np.generic) else given
             try:
-                values[field.name] = _adapter(field.type).validate_python(plain)
+                values[name] = adapter.validate_python(plain)
             except ValidationError as error:
                 wanted = [each["msg"].removeprefix("Input ") for each in error.errors()]
-                raise InputError(f"{field.name} {', or '.join(wanted)}, not {given!r}") from None
+                raise InputError(f"{name} {', or '.join(wanted)}, not {given!r}") from None
         return dataclasses.replace(self, **values)
 
     def _columns_per_node(self, columns: int) -> int:
@@ -73,8 +73,8 @@ class Parameters:
 
 
 @functools.cache
-def _adapter(annotation: Any) -> TypeAdapter:
-    return TypeAdapter(annotation)
+def _adapters(*fields: dataclasses.Field) -> dict[str, TypeAdapter]:
+    return {field.name: TypeAdapter(field.type) for field in fields}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -87,6 +87,8 @@ class BoostingParameters(Parameters):
 @dataclass(eq=False, repr=False, kw_only=True)
 class ForestParameters(Parameters):
     max_depth: Count | None = 8
+    # Boosting brings a weak variable to the root in the end. A forest must meet it lower down.
+    min_support: NotNegative = 0.1
     bootstrap: bool = True
 
 

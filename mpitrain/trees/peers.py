@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from mpitrain.comm import launch
+
 if TYPE_CHECKING:
     from mpitrain.comm.world import World
 
@@ -33,6 +35,15 @@ class Alone:
 
 
 Peers: TypeAlias = "World | Alone"
+
+
+def launched() -> Peers:
+    """All the ranks that a launcher started. Without one, MPI is not even loaded."""
+    if launch.intended() is None:
+        return Alone()
+    from mpitrain.comm.world import everyone
+
+    return everyone()
 
 
 def place(peers: Peers, rows: int) -> tuple[int, int]:

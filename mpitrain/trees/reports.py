@@ -56,6 +56,26 @@ def of_leaves(ensemble: Ensemble, leaf_by_tree: Mapping[int, int]) -> pd.DataFra
     return _ranked(report[report["splits"] > 0])
 
 
+def as_text(ensemble: Ensemble, report: pd.DataFrame) -> str:
+    """A report as a table for the terminal, with what its directions mean."""
+    subject = ensemble.target.meaning()
+    lines = [f"More of a +1 variable never lowers {subject}; more of a -1 never raises it.", ""]
+    if report.empty:
+        return "No split was made, so no variable has a part in it."
+    lines.append(report.reset_index().to_string(index=False, float_format="{:.4g}".format))
+    orders = {n: order for n, order in category_orders(ensemble).items() if n in report.index}
+    if orders:
+        lines += ["", "Categories, from less to more:"]
+        lines += [f"  {name}: {', '.join(order)}" for name, order in orders.items()]
+    return "\n".join(lines)
+
+
+def cell_as_text(cell: object) -> str:
+    if pd.isna(cell):
+        return "(missing)"
+    return f"{cell:.7g}" if isinstance(cell, float) else str(cell)
+
+
 def _report(ensemble: Ensemble, splits: np.ndarray) -> pd.DataFrame:
     count = len(ensemble.columns)
     return pd.DataFrame(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.trees import cells
-from mpitrain.trees.cells import Cells, Census
+from mpitrain.trees.cells import Cells
 from mpitrain.trees.columns import Categories, Column, Numbers
 from mpitrain.trees.inputs import Table, checking
 from mpitrain.trees.peers import Peers, place
@@ -41,7 +41,7 @@ def learn(
     columns: list[Column] = []
     parsed: list[Cells] = []
     for index, (name, values) in enumerate(zip(table.names, table.columns, strict=True)):
-        if index in declared or _holds_categories(values, peers):
+        if index in declared or cells.holds_categories(values, peers):
             order = orders.get(index) or _own_order(values)
             column = Categories.learn(name, values, most_bins, peers)
             with checking(peers):
@@ -56,17 +56,11 @@ def learn(
     return columns, states, parsed
 
 
-def _holds_categories(values: Cells, peers: Peers) -> bool:
-    if all(peers.gather(cells.is_numeric(values))):
-        return False
-    return cells.holds_categories(peers.gather(Census.of(values)))
-
-
 def _declared(table: Table, categorical: Any) -> set[int]:
     keys = [] if categorical is None else list(categorical)
     if keys and all(isinstance(key, bool | np.bool_) for key in keys):
         keys = np.flatnonzero(keys).tolist()
-    return {table.index(key, "categorical_features") for key in keys}
+    return {table.position(key, "categorical_features") for key in keys}
 
 
 def _presets(table: Table, directions: Any) -> tuple[list[int], dict[int, tuple[str, ...]]]:
@@ -77,7 +71,7 @@ def _presets(table: Table, directions: Any) -> tuple[list[int], dict[int, tuple[
             raise InputError(f"directions has {len(directions)} entries for {len(states)} columns")
         directions = dict(enumerate(directions))
     for key, preset in (directions or {}).items():
-        index = table.index(key, "directions")
+        index = table.position(key, "directions")
         if isinstance(preset, list | tuple | np.ndarray):
             states[index], orders[index] = 1, tuple(dict.fromkeys(map(cells.label, preset)))
         elif preset in _STATES:

@@ -1,7 +1,7 @@
 """The model file: HDF5, with arrays for the trees and JSON for the rest."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,9 @@ class Stored(NamedTuple):
     named: bool
     validation_loss: np.ndarray
     # Columns of the training file that were not inputs, and may be there again at prediction.
-    ignored: list[str]
+    ignored: Sequence[str] = ()
+    # What marked a missing value in that file.
+    missing_marks: Sequence[str] = ()
 
 
 def write(path: Path, stored: Stored) -> None:
@@ -37,6 +39,7 @@ def write(path: Path, stored: Stored) -> None:
         "parameters": _parameters_as_json(stored.parameters, ensemble),
         "named": stored.named,
         "ignored": stored.ignored,
+        "missing_marks": stored.missing_marks,
         "criterion": ensemble.criterion,
         "rate": ensemble.rate,
         "columns": [vars(column) for column in ensemble.columns],
@@ -77,13 +80,9 @@ def _read(file: h5py.File) -> Stored:
     trees = [_trees(file[f"trees/{index}"], len(columns)) for index in range(len(target.directed))]
     criterion, rate = description["criterion"], description["rate"]
     ensemble = Ensemble(columns, table, target, criterion, file["bases"][:], rate, trees)
-    parameters = description["parameters"]
-    named, losses, ignored = (
-        description["named"],
-        file["validation_loss"][:],
-        description["ignored"],
-    )
-    return Stored(description["kind"], parameters, ensemble, named, losses, ignored)
+    as_written = ("kind", "parameters", "named", "ignored", "missing_marks")
+    rest = {key: description[key] for key in as_written}
+    return Stored(ensemble=ensemble, validation_loss=file["validation_loss"][:], **rest)
 
 
 def _parameters_as_json(parameters: dict[str, Any], ensemble: Ensemble) -> dict[str, Any]:

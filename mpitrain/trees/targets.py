@@ -57,6 +57,9 @@ class Quantity:
     def answers(self, y: np.ndarray) -> list[np.ndarray]:
         return [y]
 
+    def meaning(self) -> str:
+        return "the prediction"
+
 
 @dataclass(frozen=True, eq=False)
 class Classes:
@@ -71,11 +74,10 @@ class Classes:
     def learn(
         cls, y: np.ndarray, name: str, directed_class: Any, class_order: Any, peers: Peers
     ) -> "Classes":
-        with checking(peers):
-            own = np.unique(pd.unique(y) if y.dtype == object else y)
+        own = pd.unique(y) if y.dtype == object else np.unique(y)
         each_rank = [labels for labels in peers.gather(own) if len(labels)]
         with checking(peers):
-            labels = np.unique(np.concatenate(each_rank))
+            labels = _sorted_labels(np.concatenate(each_rank), name)
             _require_classes(labels, name)
             names = [cells.label(label) for label in labels]
             if class_order is None:
@@ -123,6 +125,13 @@ class Classes:
         if self.ordinal and len(names) > 2:
             return f"the probability of being above any class of {' < '.join(names)}"
         return f"the probability of {names[-1]}"
+
+
+def _sorted_labels(labels: np.ndarray, name: str) -> np.ndarray:
+    try:
+        return np.unique(labels)
+    except TypeError:
+        raise InputError(f"the target {name!r} mixes text and numbers") from None
 
 
 def _require_classes(labels: np.ndarray, name: str) -> None:

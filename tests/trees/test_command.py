@@ -1,0 +1,177 @@
+"""`mpitrain trees`, from files to files."""
+
+import io
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mpitrain import trees
+from mpitrain.cli import main
+from mpitrain.trees import table_files
+from tests.trees.tables import fingerprint, loans
+
+FIT = "fit loans.csv --target repaid --set n_estimators=5 --out model.h5"
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, score = loans(300)
+    table = x.assign(repaid=np.where(score > 0, "yes", "no"))
+    table.to_csv("loans.csv", index=False)
+    return table
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, expect=0):
+        code = main(["trees", *shlex.split(command)])
+        printed = capsys.readouterr()
+        assert code == expect, printed.err
+        return printed.err if expect else printed.out
+
+    return run
+
+
+def test_the_commands_give_what_the_estimator_does(run, table):
+    x, y = table.drop(columns="repaid"), table["repaid"]
+    model = trees.DirectionalBoostingClassifier(5, random_state=0).fit(x, y)
+    assert "never lowers the probability of yes" in run(FIT)
+    assert fingerprint(trees.load("model.h5")) == fingerprint(model)
+
+    predictions = pd.read_csv(io.StringIO(run("predict model.h5 loans.csv --keep repaid")))
+    assert list(predictions) == ["repaid", "prediction", "probability_no", "probability_yes"]
+    assert predictions["prediction"].tolist() == model.predict(x).tolist()
+    assert predictions.iloc[:, 2:].to_numpy() == pytest.approx(model.predict_proba(x))
+
+    run("explain model.h5 --out all.parquet --plot all.png")
+    assert pd.read_parquet("all.parquet")["gain"].tolist() == model.explain()["gain"].tolist()
+    assert Path("all.png").read_bytes().startswith(b"\x89PNG")
+    assert "Row 3: prediction" in run("explain model.h5 loans.csv --row 3 --out 3.csv --plot 3.svg")
+    expected = model.explain(x.iloc[2])["contribution"].to_dict()
+    assert pd.read_csv("3.csv", index_col=0)["contribution"].to_dict() == pytest.approx(expected)
+    assert f"income = {x['income'][2]}" in Path("3.svg").read_text()
+
+
+def test_options_reach_the_estimator(run, table):
+    x, score = loans(300)
+    weights = np.arange(300) % 3
+    x.fillna({"debt": -999}).assign(score=score, w=weights, id=x.index).to_parquet("t.parquet")
+    run(
+        "fit t.parquet --target score --out model.h5 --kind forest --weight w --drop id"
+        " --missing=-999 --set max_depth=None --direction debt=free"
+        " --direction region=east,north,west,south"
+    )
+    directions = {"debt": "free", "region": ["east", "north", "west", "south"]}
+    model = trees.DirectionalForestRegressor(max_depth=None, directions=directions, random_state=0)
+    run("predict model.h5 t.parquet --out out.csv.gz")
+    predictions = pd.read_csv("out.csv.gz")["prediction"].to_numpy()
+    assert predictions == pytest.approx(model.fit(x, score, weights).predict(x))
+
+
+SPELLINGS = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs and Windows": lambda text: "\ufeff" + text.replace(",", "\t").replace("\n", "\r\n"),
+    "a title": lambda text: "Loans, 2026\n\n" + text,
+    "empty rows": lambda text: text.replace("yes\n", "yes\n,,,\n\n  \n"),
+    "padding": lambda text: text.replace(",", " , "),
+    "an unnamed column": lambda text: text.replace("\n", ",\n"),
+    "marks for missing": lambda text: text.replace(",,", ",N/A,"),
+    "capitals": str.upper,
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_file_as_people_save_it_gives_the_clean_files_result(run, spelling):
+    run(FIT)
+    Path("other.csv").write_text(SPELLINGS[spelling](Path("loans.csv").read_text()), "utf-8")
+    assert run("predict model.h5 other.csv") == run("predict model.h5 loans.csv")
+    run(FIT.replace("loans", "other").replace("model", "other"))
+    assert fingerprint(trees.load("other.h5")) == fingerprint(trees.load("model.h5"))
+
+
+def test_decimal_commas_are_read_only_when_asked_for(run, table):
+    table.to_csv("german.csv", sep=";", decimal=",", index=False)
+    assert "'income' should hold numbers" in run(FIT.replace("loans", "german"), expect=2)
+    run(FIT)
+    assert run("predict model.h5 german.csv --decimal-comma") == run("predict model.h5 loans.csv")
+
+
+def with_cell(table, column, value):
+    table = table.astype(object)
+    table.loc[249, column] = value
+    return table
+
+
+BAD_TABLES = {
+    "has no column 'repaid', the target": lambda t: t.drop(columns="repaid"),
+    "'repaid' is missing (NaN) in data row 250": lambda t: with_cell(t, "repaid", ""),
+    "'repaid' has only one class, 'yes'": lambda t: t.assign(repaid="yes"),
+    "'debt' should hold numbers, but data row 250 has 'tbd'": lambda t: with_cell(t, "debt", "tbd"),
+    "'day' should hold numbers": lambda t: t.assign(day="31/01/2026"),
+    "'repaid' holds both 'Yes' and 'yes'": lambda t: with_cell(t, "repaid", "Yes"),
+    "give --task": lambda t: t.assign(repaid=t.index % 4),
+    "more than one column called 'debt'": lambda t: t.rename(columns={"income": "debt"}),
+    "a header and no rows": lambda t: t[:0],
+}
+
+
+@pytest.mark.parametrize("message", BAD_TABLES)
+def test_a_bad_table_is_refused_with_its_cause(run, table, message):
+    BAD_TABLES[message](table).to_csv("loans.csv", index=False)
+    assert message in run(FIT, expect=2)
+    assert not Path("model.h5").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (FIT + " --set max_dept=3", "did you mean max_depth?"),
+        (FIT + " --out loans.csv", "would be overwritten"),
+        (FIT + " --out nowhere/model.h5", "a folder that exists"),
+        ("predict model.h5 absent.csv", "no such file"),
+        ("predict loans.csv loans.csv", "not HDF5"),
+        ("predict model.h5 fewer.csv", "no column 'debt', which the model needs"),
+        ("predict model.h5 more.csv", "column 'id' that the model was not fitted on"),
+        ("explain model.h5 loans.csv --row 301", "no data in row 301"),
+        ("explain model.h5 --plot bars.doc", "must end in .png"),
+    ],
+)
+def test_a_bad_command_is_refused_with_its_cause(run, table, command, message):
+    table.drop(columns="debt").to_csv("fewer.csv", index=False)
+    table.assign(id=1).to_csv("more.csv", index=False)
+    run(FIT)
+    assert message in run(command, expect=2)
+
+
+def test_written_cells_stay_text_in_a_spreadsheet(run, table):
+    table = table.rename(columns={"debt": "=debt$^$"}).replace({"yes": "@yes", "no": "-no"})
+    table.assign(id=["=1+1", "-5", "007"] * 100).to_csv("loans.csv", index=False)
+    run(FIT + " --drop id")
+    written = pd.read_csv(io.StringIO(run("predict model.h5 loans.csv --keep id")), dtype=str)
+    assert set(written["prediction"]) == {"'@yes", "'-no"}
+    assert written["id"][:3].tolist() == ["'=1+1", "-5", "007"]
+    run("explain model.h5 --out report.csv --plot report.svg")
+    assert "'=debt$^$" in pd.read_csv("report.csv")["variable"].tolist()
+
+
+@pytest.mark.parametrize("name", ["loans.csv", "loans.parquet"])
+def test_the_ranks_shares_make_up_the_file(table, name, monkeypatch):
+    monkeypatch.setattr(table_files, "BATCH_BYTES", 500)
+    table.to_parquet("loans.parquet", row_group_size=70)
+    source = table_files.TableFile(Path(name), ["repaid"])
+    shares = [source.share(rank, 7) for rank in range(7)]
+    assert {len(share) for share in shares} == {42, 43}
+    assert pd.concat(shares)["income"].astype(float).tolist() == table["income"].tolist()
+
+
+def test_two_ranks_write_the_same_model_or_the_same_complaint(run, table, mpi):
+    run(FIT)
+    mpi.mpitrain(None, "trees", *FIT.replace("model", "two").split(), "-n", 2)
+    assert Path("two.h5").read_bytes() == Path("model.h5").read_bytes()
+    with_cell(table, "debt", "tbd").to_csv("loans.csv", index=False)
+    refused = mpi.mpitrain(2, "trees", *FIT.split(), expect=2)
+    assert refused.stderr.count("'debt' should hold numbers, but data row 250") == 1
