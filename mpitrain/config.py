@@ -54,7 +54,8 @@ class Table(pydantic.BaseModel):
                 value = value.lower()
                 if value not in choices:
                     raise KeyProblem(key, f"cannot be {value!r}; {suggestion(value, choices)}")
-            checked[key] = value
+            if value is not None:  # None asks for the default
+                checked[key] = value
         return checked
 
     @classmethod

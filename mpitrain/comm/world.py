@@ -71,6 +71,18 @@ class World:
         for chunk in chunks(array):
             self._complete("an all-reduce", self.comm.Iallreduce(MPI.IN_PLACE, chunk, operation))
 
+    def average(self, array: np.ndarray) -> None:
+        self.all_reduce(array)
+        array /= self.size
+
+    def require_same(self, what: str, value: object) -> None:
+        """Ranks that disagree about their work would hang, or mix unlike things."""
+        for rank, other in enumerate(values := self.gather(value)):
+            if other != values[0]:
+                error = InputError(f"ranks 0 and {rank} differ in {what}: {values[0]} and {other}")
+                error.shared = True
+                raise error
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails on any rank, raise that failure on all. It must not communicate."""
@@ -113,6 +125,12 @@ def everyone() -> World:
     if world.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
     return world
+
+
+def alone() -> World:
+    """This rank by itself."""
+    everyone()
+    return World(MPI.COMM_SELF)
 
 
 def has_company() -> bool:

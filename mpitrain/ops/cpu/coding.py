@@ -65,12 +65,12 @@ def block_coders(bits: int) -> tuple[Any, Any]:
             half = uint16(_NAN) if largest >= _INFINITY else _to_bfloat16(wanted)
             codes[block, length], codes[block, length + 1] = uint8(half), uint8(half >> 8)
             scale = _from_bfloat16(half)
-            inverse = ONE / scale if scale > _SMALLEST_SCALE else ZERO
+            divisor = scale if scale > _SMALLEST_SCALE else ONE
             for j in range(length):
                 byte = int32(0)
                 for k in range(per_byte):
                     value = values[block, k * length + j]
-                    level = np.floor(value * inverse + (middle + HALF))
+                    level = np.floor(value / divisor + (middle + HALF))
                     level = level if level > ZERO else ZERO
                     level = level if level < middle + middle else middle + middle
                     byte = int32(byte | int32(level) << (k * bits))

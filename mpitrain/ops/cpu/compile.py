@@ -44,7 +44,7 @@ class Kernel:
 
 
 def use_threads(count: int) -> None:
-    Kernel.threads = min(count, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    Kernel.threads = min(count, numba.config.NUMBA_NUM_THREADS)
     if Kernel.threads > 1:
         numba.set_num_threads(Kernel.threads)
 

@@ -10,12 +10,13 @@ from numba.extending import intrinsic
 
 from mpitrain.ops.cpu.compile import inlined
 
-ZERO, HALF, ONE, TWO = np.float32([0, 0.5, 1, 2])
+ZERO, HALF, ONE, TWO = map(np.float32, (0, 0.5, 1, 2))
 
 _LOG2_E = np.float32(1 / math.log(2))
 _LN_2 = np.float32(math.log(2))
-_LOWEST, _HIGHEST = np.float32([-60, 80])  # keeps later products clear of slow subnormal numbers
-_C2, _C3, _C4, _C5, _C6 = np.float32([1 / math.factorial(n) for n in range(2, 7)])
+# The floor keeps later products clear of subnormal numbers, which are slow.
+_LOWEST, _HIGHEST = np.float32(-60), np.float32(80)
+_C2, _C3, _C4, _C5, _C6 = (np.float32(1 / math.factorial(n)) for n in range(2, 7))
 
 
 @intrinsic

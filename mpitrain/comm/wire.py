@@ -1,0 +1,119 @@
+"""How values cross the link: as they are, summed by MPI, or coded and summed by shards' owners."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from mpitrain import ops
+from mpitrain.comm.formats import BITS, WireName, block_bytes
+from mpitrain.comm.library import MPI
+from mpitrain.comm.progress import Steps, until_complete
+from mpitrain.comm.route import Route
+from mpitrain.ops import Array
+from mpitrain.ops.base import WIRE_BLOCK, Mirror
+from mpitrain.ops.elementwise import add_scaled
+
+# Blocks that an owner averages at a time: few enough to stay in the cache.
+_SLICE = 1024
+
+
+class Wire(ABC):
+    """Turns `values` into their mean over the islands: `pack`, `travel`, then `unpack`."""
+
+    payload: Mirror
+    # The values are to be written already divided by this.
+    divisor = 1
+    # What this rank's last values lost to rounding.
+    residual: Array | None = None
+
+    def __init__(self, like: Array, route: Route, dtype: np.dtype, block: int) -> None:
+        self.ops, self.route = ops.of(like), route
+        # Padded with zeros until every rank owns equally many whole blocks.
+        padded = like.size + -like.size % (block * route.ranks)
+        self.blocks = self.ops.zeros((padded // block, block), dtype)
+        self.values = self.blocks.reshape(-1)[: like.size]
+
+    def pack(self) -> None:  # noqa: B027
+        """Fill the payload, on the device."""
+
+    @abstractmethod
+    def travel(self) -> Steps:
+        """Replace the payload's host copy with that of the mean."""
+
+    def unpack(self) -> None:  # noqa: B027
+        """Fill the values from the payload, on the device."""
+
+    def state(self) -> dict[str, Array]:
+        return {"mean": self.values}
+
+
+class ExactWire(Wire):
+    def __init__(self, like: Array, route: Route) -> None:
+        super().__init__(like, route, like.dtype, block=1)
+        self.payload = self.ops.mirror(self.blocks)
+        self.divisor = route.lane.size
+        self._chunks = route.cut(self.payload.host)
+        self._starts = [route.summing(chunk[route.home.rank]) for chunk in self._chunks]
+
+    def travel(self) -> Steps:
+        yield from until_complete([start() for start in self._starts])
+        yield from self.route.pool(self._chunks)
+
+
+class CodedWire(Wire):
+    """Each shard goes to its owner, who averages in float32 and sends everyone the same codes.
+
+    The owner always adds what its last coding lost. With `feedback`, so does each sender.
+    """
+
+    def __init__(self, like: Array, route: Route, name: WireName, feedback: bool) -> None:
+        super().__init__(like, route, np.dtype(np.float32), WIRE_BLOCK)
+        self._bits, self._feedback, self._host = BITS[name], feedback, ops.host()
+        self._lost = self.ops.zeros(self.blocks.shape)
+        self.residual = self._lost.reshape(-1)[: like.size]
+        codes = self.ops.zeros((len(self.blocks), block_bytes(name)), np.uint8)
+        self.payload = self.ops.mirror(codes)
+        self._chunks = route.cut(self.payload.host)
+        self._inboxes = [np.empty_like(chunk[0]) for chunk in self._chunks]
+        shard_rows = [chunk.shape[2] for chunk in self._chunks]
+        self._owner_residual = self._host.zeros((sum(shard_rows), WIRE_BLOCK))
+        self._owner_residuals = np.split(self._owner_residual, np.cumsum(shard_rows)[:-1])
+        self._scratch = self._host.zeros((2, min(shard_rows[0], _SLICE), WIRE_BLOCK))
+
+    def pack(self) -> None:
+        if self._feedback:
+            add_scaled(self.values, self.residual, 1)
+        # The padding would otherwise carry the last mean's rounding into this one's scale.
+        self.blocks.reshape(-1)[self.values.size :].fill(0)
+        self.ops.encode(self._bits, self.blocks, self.payload.device, self._lost)
+
+    def travel(self) -> Steps:
+        lane, mine = self.route.lane, [chunk[self.route.home.rank] for chunk in self._chunks]
+        outward = [lane.comm.Ialltoall(*pair) for pair in zip(mine, self._inboxes, strict=True)]
+        back = []
+        for n, request in enumerate(outward):
+            yield from until_complete([request])
+            self._average(self._inboxes[n], self._owner_residuals[n], mine[n][lane.rank])
+            back.append(lane.comm.Iallgather(MPI.IN_PLACE, mine[n]))
+        yield from until_complete(back)
+        yield from self.route.pool(self._chunks)
+
+    def _average(self, inbox: np.ndarray, residual: np.ndarray, out: np.ndarray) -> None:
+        for start in range(0, len(out), _SLICE):
+            rows = slice(start, start + _SLICE)
+            total, one = self._scratch[:, : len(out[rows])]
+            total.fill(0)
+            with np.errstate(all="ignore"):  # a run that diverges says so itself
+                for codes in inbox[:, rows]:
+                    self._host.decode(self._bits, codes, one)
+                    total += one
+                total /= len(inbox)
+                total += residual[rows]
+            self._host.encode(self._bits, total, out[rows], residual[rows])
+
+    def unpack(self) -> None:
+        self.ops.decode(self._bits, self.payload.device, self.blocks)
+
+    def state(self) -> dict[str, Array]:
+        owner = self._owner_residual.reshape(-1)
+        return super().state() | {"residual": self.residual, "owner_residual": owner}

@@ -1,0 +1,42 @@
+"""Eager updates (Kale et al., 2025): DiLoCo on one fresh share and the others' stale ones."""
+
+from dataclasses import dataclass
+
+from mpitrain.ops import Array
+from mpitrain.ops.elementwise import add_scaled, difference
+from mpitrain.outer.base import Rule
+from mpitrain.outer.diloco import DiLoCoState, nesterov
+
+
+@dataclass
+class EagerState(DiLoCoState):
+    # The mean in flight, less this rank's share of it: −d/M until it lands.
+    others: Array
+
+
+class Eager(Rule):
+    state: EagerState
+
+    def initial_state(self) -> EagerState:
+        return EagerState(self.snapshot(), self.zeros(), self.zeros())
+
+    def send(self) -> None:
+        state, islands = self.state, self.reducer.islands
+        self.reducer.start(state.start, self.x)
+        # Until the step overwrites it, x serves as scratch for the estimate of this round's mean.
+        difference(self.x, state.start, self.x, islands)
+        add_scaled(self.x, state.others, 1)
+        difference(state.others, state.others, self.x, 1)
+        self._step(self.x)
+
+    def land(self, mean: Array) -> None:
+        add_scaled(self.state.others, mean, 1)
+
+    def land_last(self, mean: Array) -> None:
+        self.land(mean)
+        self.state.start[...] = self.x
+        self._step(self.state.others)
+
+    def _step(self, d: Array) -> None:
+        state, config = self.state, self.config
+        nesterov(self.x, state.start, state.momentum, d, config.lr, config.momentum)

@@ -1,0 +1,181 @@
+"""When to send and when to land: an outer rule for any training loop."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mpitrain import ops
+from mpitrain.comm.reducer import Reducer, Traffic
+from mpitrain.comm.world import World, everyone
+from mpitrain.errors import InputError
+from mpitrain.ops import Array
+from mpitrain.outer import RULES, OuterConfig
+
+STATE_VERSION = 1
+
+
+class Rounds:
+    """Merges the ranks' copies of `params`, a NumPy or CuPy array that the caller changes in place.
+
+    Making one is collective, and gives every rank the first one's values. The keywords are those
+    of a job's `[outer]` table. `buffers` is an array that is only averaged, such as batch-norm
+    statistics. `home` is this rank's island, whose ranks the caller keeps identical.
+    """
+
+    def __init__(
+        self,
+        params: Array,
+        *,
+        buffers: Array | None = None,
+        world: World | None = None,
+        home: World | None = None,
+        traffic: Traffic | None = None,
+        **outer: Any,
+    ) -> None:
+        self.world = world = world or everyone()
+        with world.together():
+            self.config = config = _settings(outer, home)
+            self._x = _flat(params, "params")
+            self._buffers = (
+                _flat(buffers, "buffers") if buffers is not None and buffers.size else None
+            )
+        sizes = [(a.size, a.dtype.name) for a in self._arrays()]
+        world.require_same("the size or type of params", sizes)
+        world.require_same("the keywords of Rounds", config.model_dump(exclude_none=True))
+        self._on_host(world.broadcast)
+
+        self.steps, self._finished = 0, False
+        self.traffic = traffic or Traffic()
+        rule = RULES[config.kind]
+        self._reducer = Reducer(
+            self._x,
+            world,
+            wire=config.wire,
+            feedback=rule.feedback,
+            home=home,
+            traffic=self.traffic,
+            with_scalar=rule.sends_scalar,
+            what="a round's all-reduce",
+        )
+        self.rule = rule(self._x, self._reducer, config)
+        self._buffer_reducer = None
+        if self._buffers is not None:
+            self._buffer_reducer = Reducer(self._buffers, world, traffic=self.traffic)
+
+    def step(self, lr: float = 1.0) -> None:
+        """Call after each inner step. Only `slowmo` uses `lr`, the rate that step was taken at."""
+        if self._finished:
+            raise InputError("step() was called after finish()")
+        period, delay = self.config.steps, self.config.lands_after
+        step_of_round = self.steps % period + 1
+        self.rule.observe(step_of_round, lr)
+        if self.in_flight and step_of_round == delay:
+            self._land()
+        if step_of_round == period:
+            self.rule.send()
+            if self._buffer_reducer:
+                self._buffer_reducer.start(self._buffers)
+            if delay == 0:
+                self._land()
+        self.steps += 1
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether a mean has been started and not landed. The network's speed has no say in it."""
+        rounds, step_of_round = divmod(self.steps, self.config.steps)
+        return not self._finished and rounds > 0 and step_of_round < self.config.lands_after
+
+    def finish(self) -> None:
+        """Land what is in flight, then give every rank the mean of all their models."""
+        if self._finished:
+            return
+        if self.in_flight:
+            self.rule.land_last(self._reducer.wait())
+        self.close()
+        self._on_host(self.world.average)
+
+    def close(self) -> None:
+        """Stop without merging anything more, and release MPI's resources."""
+        if not self._finished:
+            self._finished = True
+            for reducer in filter(None, (self._reducer, self._buffer_reducer)):
+                reducer.close()
+
+    def state(self) -> dict[str, Array]:
+        """The live arrays that, with `steps`, are all that is remembered.
+
+        Waits for a transfer in flight, without landing it: saving does not change the run.
+        """
+        parts = {"rule": vars(self.rule.state), "flight": self._reducer.state()}
+        if self._buffer_reducer:
+            parts["buffer_flight"] = self._buffer_reducer.state()
+        return {f"{part}.{name}": array for part in parts for name, array in parts[part].items()}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of this rank's state as NumPy arrays, fit for `np.savez`. It omits `params`."""
+        arrays = {name: np.array(ops.of(a).to_host(a)) for name, a in self.state().items()}
+        return arrays | {name: np.array(value) for name, value in self._header().items()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Carry on from this rank's `state_dict`, once `params` has its saved values again."""
+        header, live = self._header(), self.state()
+        if int(saved.get("version", 0)) > STATE_VERSION:
+            raise InputError(f"the state is in format {saved['version']}: upgrade mpitrain")
+        for name in header:
+            if name not in saved:
+                raise InputError(f"this is not a state_dict of Rounds: it lacks {name}")
+            if name != "steps" and np.asarray(saved[name]).item() != header[name]:
+                raise InputError(f"the state has {name} = {saved[name]}, not {header[name]}")
+        for name, array in live.items():
+            if name not in saved or np.shape(saved[name]) != array.shape:
+                raise InputError(f"the state's {name} is missing, or is for another model")
+        for name, array in live.items():
+            ops.of(array).upload(np.asarray(saved[name], array.dtype), array)
+        self.steps = int(saved["steps"])
+
+    def _header(self) -> dict[str, int | str]:
+        config = self.config
+        return {
+            "version": STATE_VERSION,
+            "steps": self.steps,
+            "rank": self.world.rank,
+            "ranks": self.world.size,
+            "kind": config.kind,
+            "period": config.steps,
+            "delay": config.lands_after,
+            "wire": config.wire,
+        }
+
+    def _land(self) -> None:
+        self.rule.land(self._reducer.wait())
+        if self._buffer_reducer and self._buffers is not None:
+            self._buffers[...] = self._buffer_reducer.wait()
+
+    def _arrays(self) -> list[Array]:
+        return [self._x] if self._buffers is None else [self._x, self._buffers]
+
+    def _on_host(self, collective: Callable[[np.ndarray], None]) -> None:
+        for array in self._arrays():
+            ops.change_on_host(array, collective)
+
+
+def _settings(outer: Mapping[str, Any], home: World | None) -> OuterConfig:
+    config = OuterConfig.parse(outer, "outer")
+    if config.kind == "sync":
+        raise InputError("sync averages gradients, which Rounds never sees: use a job file")
+    if config.period == "auto":
+        raise InputError('period = "auto" times the step, which Rounds never runs: give a number')
+    if config.island != 1 and home is None:
+        raise InputError("islands average gradients, which Rounds never sees: use a job file")
+    return config
+
+
+def _flat(array: Array, name: str) -> Array:
+    if not (isinstance(array, np.ndarray) or type(array).__module__.startswith("cupy")):
+        raise InputError(f"{name} must be a NumPy or CuPy array, not a {type(array).__name__}")
+    if array.dtype not in (np.float32, np.float64):
+        raise InputError(f"{name} must be float32 or float64, not {array.dtype}")
+    if not (array.size and array.flags.c_contiguous and getattr(array.flags, "writeable", True)):
+        raise InputError(f"{name} must be contiguous, writable and not empty: it changes in place")
+    return array.reshape(-1)
