@@ -36,5 +36,9 @@ class ProgressBar:
             line = f"{self._unit} {done}/{self._total}  {note}".rstrip()
             print(line, file=sys.stderr, flush=True)
 
+    def write(self, line: str) -> None:
+        """Print a line without tearing the bar."""
+        self._bar.write(line, file=sys.stderr)
+
     def close(self) -> None:
         self._bar.close()

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.jobs import write_tiny_job
 from tests.ranks import LIBRARIES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -24,3 +25,9 @@ def mpi():
 @pytest.fixture(scope="session", params=list(LIBRARIES))
 def each_mpi(request):
     return installed(request.param)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """The path of a tiny job, beside its corpus."""
+    return write_tiny_job(tmp_path)

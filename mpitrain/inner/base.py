@@ -24,7 +24,7 @@ class InnerConfig(Table):
     final_share: Fraction = 0.0
     clip: Positive | Literal[False] = 1.0
     weight_decay: NonNegative = DERIVED
-    betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] = Field(default=[0.9, 0.95])
     momentum: Decay = 0.9
 
     @pydantic.model_validator(mode="after")

@@ -1,0 +1,77 @@
+"""A job: everything that decides a run, apart from how many ranks it is given."""
+
+from typing import Annotated, Any, Literal
+
+import tomli_w
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from mpitrain import models
+from mpitrain.config import Count, Positive, Table, Whole
+from mpitrain.data import DataConfig
+from mpitrain.inner import InnerConfig
+from mpitrain.models import ModelConfig
+from mpitrain.outer import OuterConfig
+
+
+class TrainConfig(Table):
+    steps: Count = 1200
+    batch: Count = 8
+    accumulate: Count = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Count | Literal["auto"] = "auto"
+    deterministic: bool = False
+    validate_every: Whole = 0
+
+
+class CheckpointConfig(Table):
+    every_steps: Count | None = None
+    every_minutes: Positive = 10.0
+    keep: Count = 3
+
+
+class LogConfig(Table):
+    tensorboard: bool = False
+
+
+def _model_of_its_kind(values: Any) -> Any:
+    return models.parse_config(values) if isinstance(values, dict) else values
+
+
+class Job(Table):
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    model: Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_model_of_its_kind)] = Field(
+        default_factory=lambda: models.parse_config({})
+    )
+    data: DataConfig
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    inner: InnerConfig = Field(default_factory=InnerConfig)
+    outer: OuterConfig = Field(default_factory=OuterConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    # Read and checked by `mpitrain tune`.
+    tune: dict[str, Any] | None = None
+
+    @classmethod
+    def _suggest_key(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"did you mean {name}.{key}?"
+        return super()._suggest_key(key)
+
+    def tables(self) -> dict[str, Any]:
+        """Every key with its value, defaults included."""
+        return self.model_dump(exclude_none=True)
+
+    def toml(self) -> str:
+        return tomli_w.dumps(self.tables())
+
+
+def flatten(tables: dict[str, Any]) -> dict[str, Any]:
+    """The values of nested tables under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat

@@ -1,0 +1,51 @@
+"""Compiles what training will run before the clock starts, and only once for many ranks."""
+
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+
+from mpitrain import ops
+from mpitrain.comm.formats import BITS, block_bytes
+from mpitrain.comm.world import World, alone
+from mpitrain.learner import Learner
+from mpitrain.ops.base import WIRE_BLOCK
+from mpitrain.ops.cpu.compile import NotCached, cached_only
+from mpitrain.ops.elementwise import divide
+from mpitrain.rounds import Rounds
+
+
+def warm_up(learner: Learner, world: World) -> None:
+    """Collective. Leaves the learner at the start of training.
+
+    The first rank may compile, then the first of each node, in case it has a cache of its own, and
+    only then the rest. With a full cache they all go through once, at the same time.
+    """
+    done = False
+    for may_compile in (world.rank == 0, world.node.rank == 0, True):
+        with world.together(), suppress(NotCached), nullcontext() if may_compile else cached_only():
+            if not done:
+                _run_every_kernel(learner)
+                done = True
+    with world.together():
+        learner.reset()
+
+
+def _run_every_kernel(learner: Learner) -> None:
+    outer, device = learner.job.outer, learner.ops
+    for _ in range(1 if device.name == "cpu" else 2):  # a GPU records the second
+        learner.step(0)
+    divide(bulletin_like := device.zeros(1, np.float64), bulletin_like, 1)
+    if outer.kind != "sync":
+        keys: dict[str, Any] = {"kind": outer.kind, "period": 1, "penalty": outer.penalty}
+        rounds = Rounds(device.zeros(WIRE_BLOCK), world=alone(), **keys)
+        rounds.step()
+        rounds.step()
+        rounds.finish()
+    for wire in [outer.wire] if outer.wire else BITS:
+        for coder in {device, ops.host()} if wire != "float32" else ():
+            values, residual = coder.zeros((2, 1, WIRE_BLOCK))
+            codes = coder.zeros((1, block_bytes(wire)), np.uint8)
+            coder.encode(BITS[wire], values, codes, residual)
+            coder.decode(BITS[wire], codes, values)
+    device.synchronize()
