@@ -1,0 +1,1 @@
+"""Figures of runs and tunings, and the page that gathers them."""

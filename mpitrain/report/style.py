@@ -1,0 +1,106 @@
+"""The one way to make and save a figure.
+
+    with style.figure() as figure:
+        axes = figure.subplots()
+        axes.plot(x, y, label=name, **style.line(0))
+    style.save(figure, path)
+
+Text is drawn as it is, never as mathtext, and neither pyplot nor the user's settings are touched.
+"""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mpitrain import files
+from mpitrain.errors import InputError, needs_extra
+
+with needs_extra("plot"):
+    import matplotlib.style
+    from matplotlib import ticker
+    from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
+
+FORMATS = ("png", "svg", "pdf")
+
+# Okabe and Ito's colours, which stay apart in colour-blind sight.
+BLUE, VERMILION, GREEN, PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
+ORANGE, SKY, BLACK, GREY = "#e69f00", "#56b4e9", "#222222", "#8c8c8c"
+COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK)
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+
+_SETTINGS = {
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": "medium",
+    "font.size": 9,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 4.5,
+    "pdf.fonttype": 42,  # journals refuse the default, Type 3
+    "savefig.dpi": 200,
+    "svg.hashsalt": "mpitrain",
+    "text.parse_math": False,
+}
+# Without a date, the same figure is the same bytes.
+_METADATA: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+@contextmanager
+def figure(width: float = 5.5, height: float = 3.4) -> Iterator[Figure]:
+    """A figure to draw on inside the block. Sizes are in inches; 5.5 spans a paper's text."""
+    with _styled():
+        drawing = Figure(figsize=(width, height), layout="constrained")
+        yield drawing
+        _label_log_axes(drawing)
+
+
+def line(index: int) -> dict[str, Any]:
+    """Keywords for the line at `index`, so that many can be told apart."""
+    turn, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+
+
+def render(drawing: Figure, kind: str) -> bytes:
+    """The figure as a file's contents, in one of `FORMATS`."""
+    with _styled(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # it is drawn as a box
+        _label_log_axes(drawing)
+        drawing.savefig(contents := io.BytesIO(), format=kind, metadata=_METADATA[kind])
+    return contents.getvalue()
+
+
+def save(drawing: Figure, path: Path) -> None:
+    """Write the figure, whole or not at all, in the format that the name ends in."""
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in FORMATS:
+        raise InputError(f"the name of the plot {path} must end in .{', .'.join(FORMATS)}")
+    with files.replacing(path) as aside:
+        aside.write_bytes(render(drawing, kind))
+
+
+def _styled() -> Any:
+    return matplotlib.style.context(["default", _SETTINGS])
+
+
+class _PlainLogLabels(ticker.LogFormatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
+
+
+def _label_log_axes(drawing: Figure) -> None:
+    """Matplotlib labels them in mathtext, which is off."""
+    for axis in (axis for axes in drawing.axes for axis in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_formatter(), ticker.LogFormatterMathtext):
+            axis.set_major_formatter(_PlainLogLabels())
+        if isinstance(axis.get_minor_formatter(), ticker.LogFormatterMathtext):
+            axis.set_minor_formatter(_PlainLogLabels(minor_thresholds=(2, 0.5)))
