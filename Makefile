@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# Add a GPU with `make demo EXTRAS=mpich,cuda13`. Leave `mpich` out to use the machine's own MPI.
+EXTRAS ?= mpich
+comma := ,
+INSTALLED := .venv/.installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: demo test test-slow test-gpu lint benchmark
+
+demo: $(INSTALLED)
+	.venv/bin/mpitrain train quickstart -n 2
+
+test: $(INSTALLED)-test
+	.venv/bin/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(INSTALLED)-test
+	.venv/bin/pytest -m slow
+
+test-gpu: $(INSTALLED)-test
+	.venv/bin/pytest -m gpu
+
+lint: $(INSTALLED)-test
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+benchmark: $(INSTALLED)-test
+	.venv/bin/python -m benchmarks.speed
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
+	touch $@
+
+$(INSTALLED)-test: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[test,$(EXTRAS)]"
+	touch $@
