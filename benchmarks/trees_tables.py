@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks import adult
 from benchmarks.adult import Split
 
-TREES, DEPTH, RATE, LEAF_ROWS, L2 = 200, 6, 0.1, 20, 1.0
+TREES, DEPTH, RATE, L2 = 200, 6, 0.1, 1.0
 ROWS, TEST_ROWS, COLUMNS = 1_000_000, 200_000, 28
 BLOCK = 10_000
 
@@ -17,7 +17,6 @@ def ours(threads):
         TREES,
         max_depth=DEPTH,
         learning_rate=RATE,
-        min_samples_leaf=LEAF_ROWS,
         l2_regularization=L2,
         free_categories=True,
         n_jobs=threads,

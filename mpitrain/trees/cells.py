@@ -24,6 +24,10 @@ _NUMBER_LIKE = re.compile(
 MANY_NUMBERS = 20
 
 
+class WrongType(InputError, TypeError):
+    """A cell is a date or a list, say. scikit-learn's convention for that is a TypeError."""
+
+
 def is_numeric(column: Cells) -> bool:
     return column.dtype.kind in "biuf"
 
@@ -36,6 +40,8 @@ def numbers(column: Cells, name: str) -> np.ndarray:
         return _parse(pd.Series(column))
     except ValueError as error:
         raise InputError(_name_the_text(pd.Series(column).dropna(), name)) from error
+    except TypeError as error:
+        raise WrongType(f"column {name!r} holds neither numbers nor text: {error}") from error
 
 
 def _parse(column: pd.Series) -> np.ndarray:
@@ -52,7 +58,7 @@ def _name_the_text(column: pd.Series, name: str) -> str:
         try:
             _parse(column.iloc[:half])
             column = column.iloc[half:]
-        except ValueError:
+        except (ValueError, TypeError):
             column = column.iloc[:half]
     where = f"{column.index.name or 'row'} {column.index[0]}"
     return (
@@ -93,12 +99,16 @@ class Census(NamedTuple):
         series = pd.Series(column)
         try:
             parsed = pd.Series(_parse(series)).dropna()
+        except TypeError:
+            return cls()  # no evidence: reading it as numbers will name the fault
         except ValueError:
             counts = series.value_counts(sort=False)
             numeric = counts[np.array([_is_number_like(value) for value in counts.index], bool)]
             some = frozenset(map(canonical, numeric.index[: MANY_NUMBERS + 1]))
             return cls(False, numeric.sum(), counts.sum() - numeric.sum(), some)
-        some = frozenset(map(canonical, parsed.unique()[: MANY_NUMBERS + 1]))
+        head = parsed.iloc[:1000]  # usually enough, and much quicker
+        distinct = (head if head.nunique() > MANY_NUMBERS else parsed).unique()
+        some = frozenset(map(canonical, distinct[: MANY_NUMBERS + 1]))
         return cls(False, len(parsed), 0, some, all_numbers=True)
 
 

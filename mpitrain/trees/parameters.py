@@ -73,7 +73,7 @@ class Parameters:
 
 
 @functools.cache
-def _adapters(*fields: dataclasses.Field) -> dict[str, TypeAdapter]:
+def _adapters(*fields: Any) -> dict[str, TypeAdapter]:
     return {field.name: TypeAdapter(field.type) for field in fields}
 
 

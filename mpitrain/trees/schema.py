@@ -42,9 +42,11 @@ def learn(
     parsed: list[Cells] = []
     for index, (name, values) in enumerate(zip(table.names, table.columns, strict=True)):
         if index in declared or cells.holds_categories(values, peers):
-            order = orders.get(index) or _own_order(values)
+            order, *others = set(peers.gather(orders.get(index) or _own_order(values)))
             column = Categories.learn(name, values, most_bins, peers)
             with checking(peers):
+                if others:
+                    raise InputError(f"the ranks order the categories of {name!r} differently")
                 columns.append(_in_order(column, order, states[index], most_bins))
             if free_categories and states[index] == UNDECIDED:
                 states[index] = FREE

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
@@ -62,10 +61,12 @@ class Scorer:
     def answers(self, inputs: pd.DataFrame) -> pd.DataFrame:
         if not is_classifier(self.model):
             return pd.DataFrame({"prediction": self.model.predict(inputs)}, inputs.index)
-        labels = np.array([cells.label(label) for label in self.model.classes_], object)
+        labels = pd.Index([cells.label(label) for label in self.model.classes_])
         probabilities = self.model.predict_proba(inputs)
         answers = pd.DataFrame(probabilities, inputs.index, "probability_" + labels)
-        answers.insert(0, "prediction", labels[probabilities.argmax(axis=1)])
+        answers.insert(
+            0, "prediction", pd.Categorical.from_codes(probabilities.argmax(axis=1), labels)
+        )
         return answers
 
     def _inputs(self, batch: pd.DataFrame) -> pd.DataFrame:

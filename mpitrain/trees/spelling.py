@@ -1,5 +1,6 @@
 """Cells as people type them: padded, marked as missing, with decimal commas, in another case."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Spelling:
 
 
 def _folded(label: str) -> str:
-    return cells.canonical(label).strip().casefold()
+    return unicodedata.normalize("NFKC", cells.canonical(label)).strip().casefold()
 
 
 def require_one_spelling(name: str, labels: Iterable[str], remedy: str) -> None:

@@ -164,6 +164,8 @@ def _blank_rows(batch: pa.RecordBatch) -> list[int]:
     rows = pa.array(np.arange(len(batch)))
     for column in batch.columns:
         rows = rows.filter(pc.equal(pc.utf8_trim_whitespace(column.take(rows)), ""))
+        if not len(rows):
+            break
     return rows.to_pylist()
 
 

@@ -137,6 +137,7 @@ BAD_FITS = {
         lambda x, y: (with_cell(x, "n.k."), y)
     ),
     "column 'day' should hold numbers": lambda x, y: (x.assign(day=pd.Timestamp(0)), y),
+    "column 'day' holds neither": lambda x, y: (x.assign(day=pd.Timestamp(0).date()), y),
     "2 columns are called 'debt'": lambda x, y: (x.rename(columns={"income": "debt"}), y),
     "weights in 'sample_weight' must be": lambda x, y: (x, y, -np.ones(len(y))),
 }
