@@ -1,0 +1,1 @@
+"""Experiments: a file of jobs, seeds and rank counts, run and tabulated by one command."""
