@@ -1,0 +1,109 @@
+"""Named arrays on disk: in an .npz or HDF5 file, or as a folder of IDX or .npy files."""
+
+import functools
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from mpitrain.data.idx import read_idx
+from mpitrain.errors import InputError
+
+_ARRAY_FILE = re.compile(r"[^.].*(idx\d?(\W\w+)?(\.gz)?|\.npy)", re.IGNORECASE)
+
+
+class Stored(NamedTuple):
+    """An array that has not been read yet."""
+
+    place: str  # as a message names it
+    reader: Callable[[], np.ndarray]
+
+    def read(self) -> np.ndarray:
+        with _reading(self.place):
+            return self.reader()
+
+
+def list_arrays(path: Path) -> dict[str, Stored]:
+    with _reading(str(path)):
+        if path.is_dir():
+            return _in_folder(path)
+        with path.open("rb") as file:
+            is_zip = file.read(2) == b"PK"
+        if is_zip:
+            with zipfile.ZipFile(path) as archive:
+                names = [name.removesuffix(".npy") for name in archive.namelist()]
+            return _members(path, names, _read_npz)
+        if h5py.is_hdf5(path):
+            return _members(path, _hdf5_names(path), _read_hdf5)
+    if _ARRAY_FILE.fullmatch(path.name):
+        raise InputError(f"{path} is one array: set data.path to its folder, with the labels in it")
+    raise InputError(
+        f"{path} is not .npz, HDF5 or a folder of IDX or .npy files; "
+        'if it is text, the model must be "gpt" or have a model.context'
+    )
+
+
+@contextmanager
+def _reading(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+        if "pickle" in cause or "Python objects" in cause:  # NumPy would advise unpickling it
+            cause = "it is not a plain array of numbers or strings"
+        raise InputError(f"cannot read {place}: {cause}") from error
+
+
+def _in_folder(folder: Path) -> dict[str, Stored]:
+    found = {}
+    for path in sorted(folder.iterdir()):
+        # Downloaders leave each archive beside what they unpacked from it.
+        unpacked = path.suffix.lower() == ".gz" and path.stem in found
+        if _ARRAY_FILE.fullmatch(path.name) and path.is_file() and not unpacked:
+            reader = _read_npy if path.suffix.lower() == ".npy" else read_idx
+            found[path.name] = Stored(str(path), functools.partial(reader, path))
+    return found
+
+
+def _members(
+    path: Path, names: list[str], reader: Callable[[Path, str], np.ndarray]
+) -> dict[str, Stored]:
+    return {
+        name: Stored(f"{name} in {path}", functools.partial(reader, path, name)) for name in names
+    }
+
+
+def _read_npy(path: Path) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+def _read_npz(path: Path, name: str) -> np.ndarray:
+    with np.load(path, allow_pickle=False) as archive:
+        return np.asarray(archive[name])
+
+
+def _hdf5_names(path: Path) -> list[str]:
+    with h5py.File(path, "r", locking=False) as file:
+        names: list[str] = []
+        file.visit(names.append)
+        return [name for name in names if isinstance(file[name], h5py.Dataset)]
+
+
+def _read_hdf5(path: Path, name: str) -> np.ndarray:
+    """Mapped if it lies in one piece, so that a node's ranks share it."""
+    with h5py.File(path, "r", locking=False) as file:
+        stored = file[name]
+        if h5py.check_string_dtype(stored.dtype):
+            return np.array(stored.asstr("utf-8")[()], str)
+        offset = stored.id.get_offset()
+        if offset is None or stored.dtype.kind not in "iuf" or not stored.ndim:
+            return np.asarray(stored[()])
+        return np.asarray(np.memmap(path, stored.dtype, "r", offset, stored.shape))

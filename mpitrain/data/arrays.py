@@ -1,0 +1,165 @@
+"""Opens the labelled arrays that a job names: finds them, checks them and holds some out."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from mpitrain.config import Table, Whole
+from mpitrain.data.array_files import Stored, list_arrays
+from mpitrain.data.labelled import Examples, Labelled
+from mpitrain.data.labels import number_classes, read_labels
+from mpitrain.errors import InputError, suggestion
+
+HELD_OUT_SHARE = 0.1
+
+# The words by which an array's name says what it holds, the plainest first.
+_ROLES = {
+    "labels": [{"y", "label", "labels", "target", "targets"}],
+    "inputs": [{"x", "image", "images", "input", "inputs", "feature", "features"}, {"data"}],
+}
+_HELD_OUT = [{"val", "valid", "validation", "dev"}, {"test", "testing", "t10k"}]
+_CHECKED_AT_ONCE = 1 << 22
+
+
+class ArrayKeys(Table):
+    """None leaves a choice to the data, and keeps these keys out of the record of a text job."""
+
+    path: str
+    inputs: str | None = None
+    labels: str | None = None
+    validation_inputs: str | None = None
+    validation_labels: str | None = None
+    validation_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    channels: Literal["first", "last"] | None = None
+    flip: bool | None = None
+    shift: Whole | None = None
+
+
+def open_arrays(keys: ArrayKeys) -> Labelled:
+    found = list_arrays(Path(keys.path))
+    stored = [_pair(found, keys, "", None)]
+    if keys.validation_inputs or keys.validation_labels:
+        if keys.validation_share:
+            raise InputError("give data.validation_share or the validation arrays, not both")
+        stored.append(_pair(found, keys, "validation_", _held_out_split(found)))
+    elif not keys.validation_share and (split := _held_out_split(found)):
+        stored.append(_pair(found, keys, "validation_", split))
+
+    inputs = [_read_inputs(each, keys.channels) for each, _ in stored]
+    names, labels = number_classes({each.place: read_labels(each) for _, each in stored})
+    for (source, label_source), x, y in zip(stored, inputs, labels, strict=True):
+        if len(x) != len(y):
+            raise InputError(
+                f"{source.place} has {len(x):,} examples, "
+                f"but {label_source.place} has {len(y):,} labels"
+            )
+        if x.shape[1:] != inputs[0].shape[1:]:
+            raise InputError(
+                f"the examples of {source.place} have shape {x.shape[1:]}, "
+                f"but those of {stored[0][0].place} have {inputs[0].shape[1:]}"
+            )
+    _check_augmentation(keys, inputs[0].shape[1:])
+    splits = list(map(Examples.all_of, inputs, labels))
+    training, held_out = splits if len(splits) == 2 else _hold_out(splits[0], keys)
+    return Labelled(training, held_out, names, bool(keys.flip), keys.shift or 0)
+
+
+def _words(name: str) -> set[str]:
+    """Of `x_train`, `train/images`, `trainX` or `train-labels-idx1-ubyte.gz`."""
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _role(name: str) -> str | None:
+    words = _words(name)
+    if words & {"name", "names"}:  # scikit-learn's `target_names` and `feature_names`
+        return None
+    return next((role for role, ranks in _ROLES.items() if words & set.union(*ranks)), None)
+
+
+def _split(name: str) -> set[str] | None:
+    return next((split for split in _HELD_OUT if _words(name) & split), None)
+
+
+def _held_out_split(found: Mapping[str, Stored]) -> set[str] | None:
+    """A validation set comes before a test set, and one without labels is of no use."""
+    labelled = [_split(name) for name in found if _role(name) == "labels"]
+    return next((split for split in _HELD_OUT if split in labelled), None)
+
+
+def _pair(
+    found: Mapping[str, Stored], keys: ArrayKeys, prefix: str, split: set[str] | None
+) -> tuple[Stored, Stored]:
+    def choose(role: str) -> Stored:
+        key = prefix + role
+        if not found:
+            raise InputError(f"{keys.path} holds no arrays (IDX, .npy, or inside .npz or HDF5)")
+        if (name := getattr(keys, key)) is not None:
+            if name not in found:
+                raise InputError(
+                    f"data.{key}: {keys.path} has no {name}; {suggestion(name, found)}"
+                )
+            return found[name]
+        fitting = [name for name in found if (_role(name), _split(name)) == (role, split)]
+        ranked = ([name for name in fitting if _words(name) & words] for words in _ROLES[role])
+        best = next(filter(None, ranked), []) if split or not prefix else []
+        if len(best) != 1:
+            raise InputError(
+                f"cannot tell which array in {keys.path} holds the {key.replace('_', ' ')}: "
+                f"set data.{key} to one of {', '.join(best or found)}"
+            )
+        return found[best[0]]
+
+    return choose("inputs"), choose("labels")
+
+
+def _read_inputs(stored: Stored, channels: str | None) -> np.ndarray:
+    """As [examples, features] or [examples, height, width, channels]."""
+    inputs = stored.read()
+    if inputs.dtype.kind not in "biuf":
+        raise InputError(f"{stored.place} should hold real numbers, not {inputs.dtype.name}")
+    if not (1 <= inputs.ndim <= 4 and inputs.size):
+        raise InputError(
+            f"{stored.place} has shape {inputs.shape}, and should hold rows of features or images"
+        )
+    if inputs.dtype.kind == "f":
+        _check_finite(inputs, stored.place)
+    if inputs.ndim in (1, 3):
+        return inputs[..., None]
+    first = channels == "first" if channels else inputs.shape[1] < inputs.shape[-1] > 4
+    return np.moveaxis(inputs, 1, -1) if first else inputs
+
+
+def _check_finite(inputs: np.ndarray, place: str) -> None:
+    step = max(1, _CHECKED_AT_ONCE // inputs[0].size)
+    for start in range(0, len(inputs), step):
+        fine = abs(inputs[start : start + step]) <= np.finfo(np.float32).max
+        if not fine.all():
+            row, *rest = map(int, np.unravel_index(fine.argmin(), fine.shape))
+            index = [start + row, *rest]
+            raise InputError(
+                f"{place} has {inputs[tuple(index)]} at {index}: inputs must be finite in float32"
+            )
+
+
+def _check_augmentation(keys: ArrayKeys, shape: tuple[int, ...]) -> None:
+    if (keys.flip or keys.shift) and len(shape) != 3:
+        raise InputError(f"data.flip and data.shift need images, and {keys.path} holds rows")
+    if keys.shift and keys.shift >= min(shape[:2]):
+        raise InputError(
+            f"data.shift ({keys.shift}) must be less than an image's sides {shape[:2]}"
+        )
+
+
+def _hold_out(examples: Examples, keys: ArrayKeys) -> tuple[Examples, Examples]:
+    """The same share of each class, whatever the job's seed or the file's order."""
+    count = len(examples.labels)
+    held = min(count - 1, max(1, round(count * (keys.validation_share or HELD_OUT_SHARE))))
+    shuffled = np.random.default_rng(0).permutation(count)
+    by_class = shuffled[np.argsort(examples.labels[shuffled], kind="stable")]
+    chosen = np.zeros(count, bool)
+    chosen[by_class[(2 * np.arange(held) + 1) * count // (2 * held)]] = True
+    return examples.only(~chosen), examples.only(chosen)

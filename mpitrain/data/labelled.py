@@ -1,0 +1,126 @@
+"""Images or rows of features, each with a class."""
+
+import copy
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
+
+from mpitrain.data.base import Batch, Dataset
+from mpitrain.ops.base import IGNORED
+
+# Statistics and the fingerprint read about this many values, from evenly spaced examples.
+_SAMPLED_VALUES = 1 << 22
+
+
+class Examples(NamedTuple):
+    """Some rows of the stored arrays."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def all_of(cls, inputs: np.ndarray, labels: np.ndarray) -> "Examples":
+        return cls(inputs, labels, np.arange(len(labels)))
+
+    def only(self, indices: ArrayLike) -> "Examples":
+        return self._replace(rows=self.rows[np.asarray(indices)])
+
+    def take(self, indices: np.ndarray) -> Batch:
+        rows = self.rows[indices]
+        inputs = self.inputs[rows].astype(np.float32, order="C", copy=False)
+        if self.inputs.dtype == np.uint8:
+            inputs /= np.float32(255)
+        return Batch(inputs, self.labels[rows])
+
+    def sample(self) -> Batch:
+        count = min(len(self.rows), max(256, _SAMPLED_VALUES // math.prod(self.inputs.shape[1:])))
+        return self.take(np.arange(count) * len(self.rows) // count)
+
+
+class Labelled(Dataset):
+    """Inputs are float32 [batch, *shape], with channels last and bytes scaled to 0-1.
+
+    Each epoch shuffles the training examples, and the ranks take turns at its batches.
+    """
+
+    def __init__(
+        self,
+        training: Examples,
+        held_out: Examples,
+        names: Sequence[str],
+        flip: bool = False,
+        shift: int = 0,
+    ) -> None:
+        self.names, self.classes = names, len(names)
+        self.shape: tuple[int, ...] = training.inputs.shape[1:]
+        self._flip, self._shift = flip, shift
+        self._use(training, held_out)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The class of each training example."""
+        return self._training.labels[self._training.rows]
+
+    def subset(self, train_indices: ArrayLike, held_out_indices: ArrayLike) -> "Labelled":
+        """A fold for cross-validation. Both are places in `labels`, and no inputs are copied."""
+        fold = copy.copy(self)
+        fold._use(self._training.only(train_indices), self._training.only(held_out_indices))
+        return fold
+
+    def batch(self, seed: int, step: int, rank: int, ranks: int, size: int) -> Batch:
+        count, first = len(self._training.rows), (step * ranks + rank) * size
+        indices = [
+            _shuffled(seed, epoch, count)[max(0, first - epoch * count) :][:size]
+            for epoch in range(first // count, (first + size - 1) // count + 1)
+        ]
+        batch = self._training.take(np.concatenate(indices)[:size])
+        if self._flip or self._shift:
+            random = np.random.default_rng((seed, step, rank, 1))
+            return batch._replace(inputs=self._augmented(batch.inputs, random))
+        return batch
+
+    def validation(self, rank: int, ranks: int, size: int) -> Iterator[Batch]:
+        count = len(self._held_out.rows)
+        for first in range(rank * size, count, ranks * size):
+            indices = np.arange(first, first + size)
+            batch = self._held_out.take(indices % count)
+            batch.targets[indices >= count] = IGNORED
+            yield batch
+
+    def _use(self, training: Examples, held_out: Examples) -> None:
+        self._training, self._held_out = training, held_out
+        sample = training.sample().inputs
+        # Of each channel or feature. One that never varies is left at its scale.
+        columns = np.ascontiguousarray(sample.reshape(-1, self.shape[-1]).T)
+        self.mean = columns.mean(axis=1, dtype=np.float64).astype(np.float32)
+        deviation = columns.std(axis=1, dtype=np.float64).astype(np.float32)
+        self.deviation = np.where(np.ptp(columns, axis=1) > 0, deviation, np.float32(1))
+
+        digest = hashlib.sha256(repr((self.shape, self.classes)).encode())
+        for array in (sample, held_out.sample().inputs, self.labels, held_out.labels):
+            digest.update(array.data)
+        self.fingerprint = digest.hexdigest()
+
+    def _augmented(self, images: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        count, height, width, _ = images.shape
+        if self._flip:
+            flipped = random.random(count) < 0.5
+            images[flipped] = images[flipped, :, ::-1]
+        if shift := self._shift:
+            padded = np.pad(images, [(0, 0), (shift, shift), (shift, shift), (0, 0)])
+            windows = sliding_window_view(padded, (height, width), axis=(1, 2))
+            down, across = random.integers(2 * shift + 1, size=(2, count))
+            images = np.moveaxis(windows, 3, -1)[np.arange(count), down, across]
+        return np.ascontiguousarray(images)
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng((seed, epoch)).permutation(count)
