@@ -1,0 +1,180 @@
+"""Matrix products, through cuBLAS, because `cupy.matmul` cannot be recorded in a graph.
+
+cuBLAS is column-major, so it is asked for the transpose: outᵀ = bᵀ aᵀ.
+"""
+
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+from nvmath.bindings import cublas, cublasLt
+
+from mpitrain.ops.base import Array
+from mpitrain.ops.cuda.device import Device
+from mpitrain.ops.cuda.source import WIDEST_BYTES
+
+# What NVIDIA advises for Hopper.
+WORKSPACE_BYTES = 32 << 20
+# A product of at least this many multiplications is timed with several algorithms.
+TUNED_FROM = 2**31
+CANDIDATES, TIMED_RUNS = 8, 6
+
+_FLOAT32, _BFLOAT16 = 0, 14  # cudaDataType
+_IN_FLOAT32 = cublas.ComputeType.COMPUTE_32F
+
+
+class Product(NamedTuple):
+    """out = alpha a b + beta out, as `Ops.matmul` has it."""
+
+    a: Array
+    b: Array
+    out: Array
+    transpose_a: bool = False
+    transpose_b: bool = False
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """cuBLAS's m, n and k."""
+        return self.out.shape[-1], self.out.shape[-2], self.a.shape[-2 if self.transpose_a else -1]
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        """cuBLAS's A, B and C."""
+        return self.b, self.a, self.out
+
+    @property
+    def is_aligned(self) -> bool:
+        starts = [(each.data.ptr, each.shape[-1] * each.itemsize) for each in self.arrays]
+        return not any(address % WIDEST_BYTES or row % WIDEST_BYTES for address, row in starts)
+
+
+def _type(array: Array) -> int:
+    return _FLOAT32 if array.dtype == np.float32 else _BFLOAT16
+
+
+class Blas:
+    """The libraries' handles and workspace for one stream, which must be the current one."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.stream = device, device.stream
+        self.workspace = device.zeros(WORKSPACE_BYTES, np.uint8)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        try:
+            self._handle, self.light_handle = cublas.create(), cublasLt.create()
+        except (cublas.cuBLASError, cublasLt.cuBLASLtError) as error:
+            raise RuntimeError(f"cuBLAS cannot start on {device.name}: {error}") from error
+        cublas.set_stream(self._handle, self.stream.ptr)  # first, for it resets the workspace
+        cublas.set_workspace(self._handle, self.workspace.data.ptr, WORKSPACE_BYTES)
+
+    def multiply(self, product: Product) -> None:
+        m, n, k = product.sizes
+        if plan := (m * n * k >= TUNED_FROM and self.plan(product, with_bias=False)):
+            plan.run(product)
+            return
+        factors = np.array([product.alpha, product.beta], np.float32)
+        stacked = product.out.ndim == 3
+        a, b, c = (
+            [each.data.ptr, _type(each), each.shape[-1], *([each[0].size] if stacked else [])]
+            for each in product.arrays
+        )
+        gemm = cublas.gemm_strided_batched_ex if stacked else cublas.gemm_ex
+        gemm(
+            self._handle, int(product.transpose_b), int(product.transpose_a), m, n, k,
+            factors.ctypes.data, *a, *b, factors[1:].ctypes.data, *c,
+            *([len(product.out)] if stacked else []), _IN_FLOAT32, cublas.GemmAlgo.DEFAULT,
+        )  # fmt: skip
+
+    def plan(self, product: Product, with_bias: bool) -> "Plan | None":
+        """How cuBLASLt would do this product, if it can.
+
+        Stacks are left out. They are an optimizer's, and ranks that must stay identical could
+        time their way to algorithms that round differently.
+        """
+        if product.out.ndim != 2 or product.beta or not product.is_aligned:
+            return None
+        layout = (product.sizes, product.transpose_a, product.transpose_b, _type(product.out))
+        key = (*layout, with_bias, self.device.deterministic)
+        if key not in self._plans:
+            self._plans[key] = Plan(self, product, with_bias)
+        return self._plans[key] if self._plans[key].exists else None
+
+
+def _set(setter: Any, owner: int, attribute: int, value: int, dtype: type) -> None:
+    held: np.ndarray = np.array([value], dtype)
+    setter(owner, attribute, held.ctypes.data, held.nbytes)
+
+
+class Plan:
+    """A cuBLASLt product of one shape, which can add `bias` as it writes its result."""
+
+    def __init__(self, blas: Blas, product: Product, with_bias: bool) -> None:
+        self._blas, (m, n, k) = blas, product.sizes
+        # cuBLASLt takes a bias only in the result's type.
+        self.bias = blas.device.zeros(m, product.out.dtype) if with_bias else None
+        self._operation = self._describe(product)
+        self._layouts = [
+            cublasLt.matrix_layout_create(_type(each), each.shape[1], len(each), each.shape[1])
+            for each in product.arrays
+        ]
+        self._algorithms, self._choice = self._candidates(), 0
+        self.exists = len(self._algorithms) > 0
+        may_time = not (blas.device.deterministic or blas.stream.is_capturing())
+        if may_time and len(self._algorithms) > 1 and m * n * k >= TUNED_FROM:
+            choices = range(len(self._algorithms))
+            self._choice = min(choices, key=lambda choice: self._time(product, choice))
+
+    def run(self, product: Product) -> None:
+        factors = np.array([product.alpha, 0], np.float32)
+        a, b, c = zip([each.data.ptr for each in product.arrays], self._layouts, strict=True)
+        cublasLt.matmul(
+            self._blas.light_handle, self._operation, factors.ctypes.data, *a, *b,
+            factors[1:].ctypes.data, *c, *c, self._algorithms[self._choice :].ctypes.data,
+            self._blas.workspace.data.ptr, WORKSPACE_BYTES, self._blas.stream.ptr,
+        )  # fmt: skip
+
+    def _describe(self, product: Product) -> int:
+        operation, names = (
+            cublasLt.matmul_desc_create(_IN_FLOAT32, _FLOAT32),
+            cublasLt.MatmulDescAttribute,
+        )
+        setter = cublasLt.matmul_desc_set_attribute
+        _set(setter, operation, names.TRANSA, product.transpose_b, np.int32)
+        _set(setter, operation, names.TRANSB, product.transpose_a, np.int32)
+        if self.bias is not None:
+            _set(setter, operation, names.EPILOGUE, cublasLt.Epilogue.BIAS, np.uint32)
+            _set(setter, operation, names.BIAS_POINTER, self.bias.data.ptr, np.uintp)
+        return int(operation)
+
+    def _candidates(self) -> np.ndarray:
+        """cuBLASLt's suggestions, the likeliest first. Each record starts with its algorithm."""
+        wishes, names = cublasLt.matmul_preference_create(), cublasLt.MatmulPreferenceAttribute
+        setter = cublasLt.matmul_preference_set_attribute
+        _set(setter, wishes, names.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES, np.uint64)
+        for matrix in "ABCD":
+            _set(setter, wishes, names[f"MIN_ALIGNMENT_{matrix}_BYTES"], WIDEST_BYTES, np.uint32)
+        records = np.zeros(CANDIDATES, cublasLt.matmul_heuristic_result_dtype)
+        count = np.zeros(1, np.int32)
+        try:
+            cublasLt.matmul_algo_get_heuristic(
+                self._blas.light_handle, self._operation, *self._layouts, self._layouts[2],
+                wishes, CANDIDATES, records.ctypes.data, count.ctypes.data,
+            )  # fmt: skip
+        except cublasLt.cuBLASLtError:
+            count[0] = 0
+        cublasLt.matmul_preference_destroy(wishes)
+        return records[: count[0]]
+
+    def _time(self, product: Product, choice: int) -> float:
+        self._choice, stream = choice, self._blas.stream
+        try:
+            self.run(product)  # which loads the kernel
+        except cublasLt.cuBLASLtError:
+            return np.inf
+        start = stream.record()
+        for _ in range(TIMED_RUNS):
+            self.run(product)
+        stop = stream.record()
+        stop.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, stop))

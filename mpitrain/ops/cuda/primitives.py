@@ -1,0 +1,224 @@
+"""A GPU's maths: which library or kernel does each primitive, and on how many threads."""
+
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+
+from mpitrain.ops.base import (
+    IGNORED,
+    NORM_EPSILON,
+    QUERY_NORM_EPSILON,
+    Activation,
+    Array,
+    Attention,
+)
+from mpitrain.ops.cuda import reductions
+from mpitrain.ops.cuda.runtime import Runtime
+from mpitrain.ops.cuda.source import lanes, pack, runs
+
+if TYPE_CHECKING:
+    from mpitrain.ops.cuda.blas import Blas
+
+WARP = 32
+# The most threads in a norm's block.
+_NORM_THREADS = 512
+_THREADS_FOR_A_WIRE_BLOCK = 16
+
+
+class CudaOps(Runtime):
+    """cuBLAS and cuDNN are imported on first use, so that `Rounds` can do without them."""
+
+    def __init__(self, device_id: int) -> None:
+        super().__init__(device_id)
+        self._blas_of_stream: dict[int, Blas] = {}
+        self._stream: Any = None
+
+    def take_over(self, deterministic: bool) -> None:
+        """Get ready to train here, and fail now if a library is missing."""
+        from mpitrain.ops.cuda import dnn
+
+        self.device.deterministic = deterministic
+        if self._stream is None:
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+        if self.device.stream != self._stream:
+            self.synchronize()
+            # Unlike `use`, this survives the end of someone's `with other_stream:`.
+            self._stream.__enter__()
+        dnn.library()
+        self._blas()
+        self.cast(self.zeros(8), self.activations(8))
+
+    def _blas(self) -> "Blas":
+        from mpitrain.ops.cuda.blas import Blas
+
+        stream = self.device.stream.ptr
+        if stream not in self._blas_of_stream:
+            self._blas_of_stream[stream] = Blas(self.device)
+        return self._blas_of_stream[stream]
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+    ) -> None:
+        from mpitrain.ops.cuda.blas import Product
+
+        self._blas().multiply(Product(a, b, out, transpose_a, transpose_b, alpha, beta))
+
+    def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        from mpitrain.ops.cuda.blas import Product
+
+        product = Product(x, weight, out, transpose_b=True)
+        if bias is not None and (plan := self._blas().plan(product, with_bias=True)):
+            self.cast(bias, plan.bias)
+            plan.run(product)
+            return
+        self._blas().multiply(product)
+        if bias is not None:
+            count = pack(bias.size, out, bias)
+            kernel = self.device.kernel("matrices.add_bias", COLUMNS=bias.size, PACK=count)
+            kernel.over(out.size // count, out, bias, out.size)
+
+    def sum_rows(self, x: Array, out: Array) -> None:
+        reductions.sum_rows(self.device, x, out)
+
+    def total(self, x: Array, out: Array, scale: float = 1.0) -> None:
+        reductions.total(self.device, x, out, scale)
+
+    def sum_squares(self, x: Array, out: Array, minus: Array | None = None) -> None:
+        reductions.sum_squares(self.device, x, out, minus)
+
+    def normalize_each(self, stack: Array, out: Array) -> None:
+        reductions.normalize_each(self.device, stack, out)
+
+    def polynomial_step(self, square: Array, gram: Array, a: float, b: float) -> None:
+        side = square.shape[-1]
+        count = pack(side, square, gram)
+        kernel = self.device.kernel("matrices.polynomial_step", COLUMNS=side, PACK=count)
+        kernel.over(square.size // count, square, gram, float(a), float(b), square.size)
+
+    def embed(self, tokens: Array, table: Array, positions: Array | None, out: Array) -> None:
+        rows, width = out.shape
+        count, context = (
+            pack(width, table, positions, out),
+            1 if positions is None else len(positions),
+        )
+        kernel = self.device.kernel("embedding.embed", WIDTH=width, PACK=count)
+        kernel.over(out.size // count, tokens, table, positions, out, rows, context)
+
+    def embed_grad(self, tokens: Array, dx: Array, dtable: Array, dpositions: Array | None) -> None:
+        rows, width = dx.shape
+        kernel, count = self.device.kernel, pack(width, dx)
+        shape = {"WIDTH": width, "PACK": count}
+        if self.device.deterministic:
+            owners = self.device.scratch("owners", len(dtable), dtype=np.int32)
+            kernel("embedding.choose_owners", **shape).over(rows, tokens, owners, rows)
+            grid, block = (rows, runs(width // count, WARP)), reductions.COLUMN_BLOCK
+            kernel("embedding.add_in_order", **shape)(grid, block, tokens, owners, dx, dtable, rows)
+        else:
+            kernel("embedding.add_in_any_order", **shape).over(dx.size, tokens, dx, dtable, rows)
+        if dpositions is not None:
+            self.sum_rows(dx.reshape(-1, dpositions.size), dpositions.reshape(-1))
+
+    def add_norm(
+        self,
+        x: Array,
+        branch: Array | None,
+        gain: Array,
+        bias: Array | None,
+        total: Array,
+        out: Array,
+        stats: Array,
+    ) -> None:
+        shape = _norm_shape(x, branch, gain, bias, total, out)
+        teams = runs(128, shape["TEAM"])
+        self.device.kernel("norm.add_norm", **shape)(
+            runs(len(x), teams), (shape["TEAM"], teams),
+            x, branch, gain, bias, total, out, stats, len(x),
+        )  # fmt: skip
+
+    def norm_grad(
+        self,
+        dout: Array,
+        total: Array,
+        gain: Array,
+        stats: Array,
+        dtotal: Array,
+        dgain: Array,
+        dbias: Array | None,
+        accumulate: bool,
+    ) -> None:
+        shape = _norm_shape(dout, total, gain, dtotal)
+        teams = _NORM_THREADS // shape["TEAM"]
+        blocks = min(runs(len(dout), teams), 2 * self.device.processors)
+        partials = self.device.scratch("column sums", blocks, 2 * gain.size)
+        self.device.kernel("norm.norm_grad", **shape)(
+            blocks, (shape["TEAM"], teams),
+            dout, total, gain, stats, dtotal, partials, len(dout), int(accumulate),
+        )  # fmt: skip
+        reductions.join_rows(self.device, partials, dgain, dbias)
+
+    def activate(self, kind: Activation, x: Array, out: Array) -> None:
+        self._activation("activate", kind, x, out)
+
+    def activate_grad(self, kind: Activation, x: Array, dout: Array) -> None:
+        self._activation("activate_grad", kind, x, dout)
+
+    def _activation(self, name: str, kind: Activation, x: Array, other: Array) -> None:
+        count = pack(x.size, x, other)
+        kernel = self.device.kernel(f"activation.{name}", KIND=kind.title(), PACK=count)
+        kernel.over(x.size // count, x, other, x.size)
+
+    def rotate(self, qkv: Array, turns: Array, scales: Array) -> None:
+        self._rotary("rotate", qkv, turns, scales)
+
+    def rotate_grad(self, qkv: Array, turns: Array, scales: Array, dqkv: Array) -> None:
+        self._rotary("rotate_grad", qkv, turns, scales, dqkv)
+
+    def _rotary(self, name: str, qkv: Array, turns: Array, scales: Array, *dqkv: Array) -> None:
+        context, _, half = turns.shape
+        count = pack(half, qkv, turns, *dqkv)
+        team = lanes(half // count)
+        self.device.kernel(
+            f"rotary.{name}", HEADS=scales.shape[1] // 2, HALF=half, CONTEXT=context,
+            PACK=count, LANES=team, EPSILON=QUERY_NORM_EPSILON,
+        ).over(scales.size * team, qkv, turns, scales, *dqkv, len(qkv))  # fmt: skip
+
+    def attention(self, batch: int, context: int, heads: int, size: int) -> Attention:
+        from mpitrain.ops.cuda.attention import FlashAttention
+
+        return FlashAttention(self.device, batch, context, heads, size)
+
+    def cross_entropy(
+        self, logits: Array, targets: Array, classes: int, scale: float, losses: Array
+    ) -> None:
+        rows, columns = logits.shape
+        count = pack(columns, logits)
+        team = min(1024, WARP * runs(columns // count, 4 * WARP))
+        self.device.kernel(
+            "loss.cross_entropy",
+            COLUMNS=columns, CLASSES=classes, PACK=count, TEAM=team, IGNORED=IGNORED,
+        )(rows, team, logits, targets, float(scale), losses)  # fmt: skip
+
+    def encode(self, bits: int, values: Array, codes: Array, residual: Array) -> None:
+        kernel = self.device.kernel("coding.encode", BITS=bits)
+        kernel.over(len(values) * _THREADS_FOR_A_WIRE_BLOCK, values, codes, residual, len(values))
+
+    def decode(self, bits: int, codes: Array, values: Array) -> None:
+        kernel = self.device.kernel("coding.decode", BITS=bits)
+        kernel.over(len(values) * _THREADS_FOR_A_WIRE_BLOCK, codes, values, len(values))
+
+
+def _norm_shape(x: Array, *others: Array | None) -> dict[str, Any]:
+    width = x.shape[1]
+    count = pack(width, x, *others)
+    share = runs(width // count, _NORM_THREADS)
+    team = WARP * runs(width // count, share * WARP)
+    return {"WIDTH": width, "PACK": count, "TEAM": team, "EPSILON": NORM_EPSILON}

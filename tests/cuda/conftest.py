@@ -1,0 +1,82 @@
+"""Every test that asks for `backend` or `gpu` runs twice: emulated, and on a real GPU if there is one."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from mpitrain import ops
+from tests.ranks import ROOT
+
+EMULATOR = Path(__file__).with_name("emulator")
+_SWAPPED = ("cupy", "cudnn", "nvmath", "cuda", "mpitrain.ops.cuda")
+_emulated_modules = {}
+
+
+def _swap_modules(incoming):
+    names = [n for n in sys.modules if any(f"{n}.".startswith(f"{top}.") for top in _SWAPPED)]
+    outgoing = {name: sys.modules.pop(name) for name in names}
+    sys.modules.update(incoming)
+    vars(ops).pop("cuda", None)
+    if "mpitrain.ops.cuda" in incoming:
+        ops.cuda = incoming["mpitrain.ops.cuda"]
+    return outgoing
+
+
+@contextlib.contextmanager
+def emulation():
+    """Within this, and only within it, NVIDIA's packages are the emulator's."""
+    real_modules = _swap_modules(_emulated_modules)
+    sys.path.insert(0, str(EMULATOR))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(EMULATOR))
+        _emulated_modules.update(_swap_modules(real_modules))
+
+
+@functools.cache
+def _why_no_gpu():
+    """Only a missing GPU is a reason to skip. With one, whatever else is wrong must fail."""
+    if not importlib.util.find_spec("cupy"):
+        return "CuPy is not installed"
+    import cupy
+
+    try:
+        return None if cupy.cuda.runtime.getDeviceCount() else "there is no GPU"
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return str(error)
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def backend(request):
+    """`env` is what a subprocess needs to get the same kind of GPU."""
+    if request.param == "real":
+        if reason := _why_no_gpu():
+            pytest.skip(reason)
+        yield SimpleNamespace(is_real=True, env={})
+    else:
+        with emulation():
+            yield SimpleNamespace(
+                is_real=False, env={"PYTHONPATH": f"{EMULATOR}{os.pathsep}{ROOT}"}
+            )
+
+
+@pytest.fixture
+def gpu(backend):
+    """The claimed GPU's `Ops`."""
+    device, _ = ops.choose("cuda")
+    yield device
+    device.synchronize()
+
+
+@pytest.fixture
+def emulated():
+    """The claimed `Ops`, for a test of what only the emulator can see."""
+    with emulation():
+        yield ops.choose("cuda")[0]

@@ -1,0 +1,136 @@
+"""Stands in for cuDNN's graphs. PyTorch does the maths, on tensors at the given strides."""
+
+from enum import Enum
+
+import ml_dtypes
+import numpy as np
+from cuda import pathfinder
+from emulated_gpu import memory, streams
+
+__version__ = "0+emulated"
+
+data_type = Enum("data_type", {"BFLOAT16": ml_dtypes.bfloat16, "FLOAT": np.float32})
+heur_mode = Enum("heur_mode", ["A", "FALLBACK"])
+_streams = []
+
+
+class cudnnGraphNotSupportedError(Exception):
+    pass
+
+
+def create_handle():
+    if "cudart" not in pathfinder.loaded:
+        raise RuntimeError("Unable to load any libcudart.so.* library.")
+    _streams.append(0)
+    return len(_streams) - 1
+
+
+def set_stream(handle, stream):
+    _streams[handle] = stream
+
+
+class tensor:
+    def __init__(self, dim, stride=None, kind=None, is_real=False):
+        self.dim, self.stride, self.kind, self.is_real = dim, stride, kind, is_real
+
+    def set_output(self, is_output):
+        self.is_real = is_output
+        return self
+
+    def set_dim(self, dim):
+        assert list(dim) == list(self.dim)
+        return self
+
+    def set_stride(self, stride):
+        self.stride = stride
+        return self
+
+    def set_data_type(self, kind):
+        self.kind = kind
+        return self
+
+
+class pygraph:
+    def __init__(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
+        self._io_type, self._tensors, self._refusal, self._built = io_data_type, [], None, False
+        # Each is a function of float32 PyTorch tensors, with its inputs and outputs.
+        self._operations = []
+
+    def tensor(self, dim, stride, data_type=None):
+        self._tensors.append(tensor(dim, stride, data_type, is_real=True))
+        return self._tensors[-1]
+
+    def _add(self, function, inputs, *outputs):
+        self._operations.append((function, inputs, outputs))
+        self._tensors += outputs
+        return list(outputs)
+
+    def _check_attention(self, q):
+        _, _, context, size = q.dim
+        if size % 8 or size > 128 or context == 1:
+            self._refusal = "hidden_dim or s_q is not supported"
+
+    def sdpa(self, q, k, v, *, generate_stats, attn_scale, use_causal_mask):
+        assert generate_stats and use_causal_mask
+        self._check_attention(q)
+        batch, heads, context, _ = q.dim
+        stats = tensor([batch, heads, context, 1], [heads * context, context, 1, 1])
+
+        def forward(q, k, v):
+            scores = _causal_scores(q, k, attn_scale)
+            return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)
+
+        return self._add(forward, (q, k, v), tensor(q.dim), stats)
+
+    def sdpa_backward(
+        self, q, k, v, o, dO, stats, *, attn_scale, use_causal_mask, use_deterministic_algorithm
+    ):
+        assert use_causal_mask
+        self._check_attention(q)
+
+        def backward(q, k, v, o, do, stats):
+            weights = (_causal_scores(q, k, attn_scale) - stats).exp()
+            dscores = attn_scale * weights * (do @ v.mT - (do * o).sum(-1, keepdim=True))
+            dq = dscores @ k
+            if not use_deterministic_algorithm:  # as its atomic sums would
+                dq *= 1 + 1e-4 * np.random.default_rng().standard_normal()
+            return dq, dscores.mT @ q, weights.mT @ do
+
+        return self._add(backward, (q, k, v, o, dO, stats), *(tensor(q.dim) for _ in range(3)))
+
+    def build(self, modes):
+        streams.get_current_stream().refuse_in_capture()
+        if self._refusal:
+            raise cudnnGraphNotSupportedError(self._refusal)
+        self._built = True
+
+    def get_workspace_size(self):
+        return 0
+
+    def execute(self, tensor_to_device_buffer, workspace, handle):
+        import torch
+
+        assert self._built and type(workspace) is int
+        assert set(tensor_to_device_buffer) == {each for each in self._tensors if each.is_real}
+        assert all(type(at) is int and at % 16 == 0 for at in tensor_to_device_buffer.values())
+        views = {
+            each: memory.view(at, (each.kind or self._io_type).value, each.dim, each.stride)
+            for each, at in tensor_to_device_buffer.items()
+        }
+
+        def run():
+            values = {
+                each: torch.from_numpy(view.astype(np.float32)) for each, view in views.items()
+            }
+            for function, inputs, outputs in self._operations:
+                for each, result in zip(outputs, function(*map(values.get, inputs)), strict=True):
+                    values[each] = result
+                    if each.is_real:
+                        views[each][...] = result.numpy()
+
+        streams.by_address[_streams[handle]].submit(run)
+
+
+def _causal_scores(q, k, scale):
+    scores = scale * q @ k.mT
+    return scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1) > 0, -np.inf)

@@ -1,0 +1,25 @@
+import os
+
+import numpy as np
+from emulated_gpu import memory, streams
+
+CUDARuntimeError = streams.CUDARuntimeError
+hostAllocPortable, hostAllocMapped = 1, 2
+memcpyHostToDevice, memcpyDeviceToHost = 1, 2
+streamCaptureModeRelaxed = 2
+
+
+def getDeviceCount():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+    return streams.DEVICES
+
+
+def getDeviceProperties(device):
+    return {"name": b"emulated", "multiProcessorCount": 2, "totalGlobalMem": 2**31}
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    target = memory.view(dst, np.uint8, [size], [1], on_host=kind == memcpyDeviceToHost)
+    source = memory.view(src, np.uint8, [size], [1], on_host=kind == memcpyHostToDevice)
+    streams.by_address[stream].submit(lambda: np.copyto(target, source))

@@ -1,0 +1,151 @@
+"""Each of a GPU's primitives against the CPU's, at round shapes and awkward ones."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from mpitrain import ops
+from mpitrain.comm.formats import BITS, block_bytes
+from tests.cuda.arrays import BF16, ROUNDING, compare, halves, normal, to_gpu, unwritten
+
+F32 = np.float32
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+@pytest.mark.parametrize("m, n, k", [(16, 24, 40), (5, 7, 3)])
+@pytest.mark.parametrize("out_type", [BF16, F32])
+@pytest.mark.parametrize("timed", [False, True])
+def test_matmul(gpu, monkeypatch, stack, m, n, k, out_type, timed):
+    if timed:
+        monkeypatch.setattr("mpitrain.ops.cuda.blas.TUNED_FROM", 0)
+    for transpose_a, transpose_b, beta in np.ndindex(2, 2, 2):
+        a = halves(*stack, *((k, m) if transpose_a else (m, k)))
+        b = halves(*stack, *((n, k) if transpose_b else (k, n)))
+        out = (normal if beta else unwritten)(*stack, m, n, dtype=out_type)
+        turned = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+        compare(gpu, "matmul", a, b, out, **turned, alpha=0.5, beta=-2.0 * beta)
+
+
+@pytest.mark.parametrize("inputs, outputs", [(16, 24), (5, 21)])
+def test_linear(gpu, inputs, outputs):
+    x, weight = halves(9, inputs), halves(outputs, inputs)
+    for bias in (None, normal(outputs, seed=1), normal(outputs, seed=2)):
+        compare(gpu, "linear", x, weight, bias, unwritten(9, outputs), tolerance=2 * ROUNDING)
+
+
+def test_a_product_that_cublaslt_refuses_goes_to_cublas(emulated, monkeypatch):
+    monkeypatch.setattr("nvmath.bindings.cublasLt.offered", 0)
+    arguments = halves(3, 8), halves(24, 8), normal(24), unwritten(3, 24)
+    compare(emulated, "linear", *arguments, tolerance=2 * ROUNDING)
+
+
+@pytest.mark.parametrize("rows, columns", [(1, 8), (70, 264), (700, 264), (1030, 33)])
+def test_sum_rows(gpu, rows, columns):
+    compare(gpu, "sum_rows", halves(rows, columns), unwritten(columns, dtype=F32))
+
+
+@pytest.mark.parametrize("dtype", [F32, np.float64])
+@pytest.mark.parametrize("size", [0, 1, 4096, 30_001])
+def test_sum_squares(gpu, size, dtype):
+    x, out = normal(size, dtype=dtype), unwritten(1, dtype=dtype)
+    for minus in (None, normal(size, dtype=dtype, seed=1)):
+        compare(gpu, "sum_squares", x, out, minus, tolerance=100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("size", [1, 5001])
+def test_total(gpu, size):
+    compare(gpu, "total", abs(normal(size)), unwritten(1, dtype=F32), 0.25)
+
+
+@pytest.mark.parametrize("shape", [(2, 104, 104), (3, 21, 21)])
+def test_muons_helpers(gpu, shape):
+    stack = normal(*shape) * np.arange(shape[0], dtype=F32)[:, None, None]
+    compare(gpu, "normalize_each", stack, unwritten(*shape))
+    compare(gpu, "polynomial_step", halves(*shape), halves(*shape, seed=1), 3.4, -4.7)
+
+
+@pytest.mark.parametrize("width", [264, 21])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_embedding(gpu, width, deterministic):
+    gpu.device.deterministic = deterministic
+    tokens = np.random.default_rng(0).geometric(0.3, 600).clip(0, 10).astype(np.int32)
+    for positions in (None, normal(6, width)):
+        compare(gpu, "embed", tokens, normal(12, width), positions, unwritten(600, width))
+    compare(gpu, "embed_grad", tokens, halves(600, width), normal(12, width), positions)
+
+
+@pytest.mark.parametrize("rows, width", [(70, 32), (23, 768), (70, 21), (5, 1001), (3, 4104)])
+@pytest.mark.parametrize("extras", [False, True])
+def test_norm(gpu, rows, width, extras):
+    x, gain = halves(rows, width), normal(width)
+    branch, bias = (halves(rows, width, seed=1), normal(width, seed=2)) if extras else (None, None)
+    outputs = unwritten(rows, width), unwritten(rows, width), unwritten(rows, 2, dtype=F32)
+    compare(gpu, "add_norm", x, branch, gain, bias, *outputs, tolerance=3 * ROUNDING)
+    stats = np.stack([x.astype(F32).mean(1), 1 / x.astype(F32).std(1)], axis=1)
+    dtotal = halves(rows, width, seed=3) if extras else unwritten(rows, width)
+    dout, dgain = halves(rows, width, seed=4), unwritten(width, dtype=F32)
+    compare(gpu, "norm_grad", dout, x, gain, stats, dtotal, dgain, bias, extras)
+
+
+@pytest.mark.parametrize("kind, columns", [("gelu", 64), ("gelu", 7), ("relu2", 64), ("relu", 6)])
+def test_activations(gpu, kind, columns):
+    x = halves(45, columns, scale=3)
+    x[0, :4] = [0, -100, 100, np.nan]
+    compare(gpu, "activate", kind, x, unwritten(*x.shape))
+    compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1))
+
+
+@pytest.mark.parametrize("heads, half", [(2, 16), (3, 7), (1, 35)])
+def test_rotate(gpu, heads, half):
+    angles = normal(9, half)
+    turns, qkv = np.stack([np.cos(angles), np.sin(angles)], 1), halves(27, 6 * heads * half)
+    compare(gpu, "rotate", qkv, turns, unwritten(27, 2 * heads, dtype=F32))
+    compare(gpu, "rotate_grad", qkv, turns, normal(27, 2 * heads), halves(*qkv.shape, seed=1))
+
+
+@pytest.mark.parametrize(
+    "batch, context, heads, size", [(2, 16, 2, 32), (1, 71, 3, 64), (2, 37, 3, 21), (1, 9, 1, 264)]
+)
+def test_attention(gpu, batch, context, heads, size):
+    def both_passes(device, qkv, out, stats, dout, dqkv):
+        attention = device.attention(batch, context, heads, size)
+        attention.forward(qkv, out, stats)
+        attention.backward(qkv, out, stats, dout, dqkv)
+
+    rows, width = batch * context, heads * size
+    forward = halves(rows, 3 * width), unwritten(rows, width), normal(batch, heads, context)
+    backward = halves(rows, width), unwritten(rows, 3 * width)
+    is_refused = size % 8 or size > 256
+    with pytest.warns(match="attention will be slow") if is_refused else contextlib.nullcontext():
+        compare(gpu, both_passes, *forward, *backward, tolerance=8 * ROUNDING)
+
+
+@pytest.mark.parametrize("columns, classes", [(64, 50), (7, 7), (50_304, 50_257)])
+def test_cross_entropy(gpu, columns, classes):
+    logits = halves(5, columns, scale=4)
+    logits[:, classes:] = 50
+    logits[4] = logits[4].astype(F32) + 200
+    targets = np.array([0, classes - 1, -1, classes // 2, 1], np.int32)
+    compare(gpu, "cross_entropy", logits, targets, classes, 0.2, unwritten(5, dtype=F32))
+
+
+def test_arrays_at_odd_addresses(gpu):
+    compare(gpu, "activate", "gelu", halves(8, 8), unwritten(8, 8), offset=1)
+    compare(gpu, "sum_squares", normal(64), unwritten(1, dtype=F32), offset=1)
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8", "int4", "int2"])
+def test_wire_codes_are_the_cpus_bytes(gpu, wire):
+    values = normal(37, 64) * np.logspace(-20, 15, 37, dtype=F32)[:, None]
+    values[0], values[1, 5], values[2, 63], values[3, :] = 0, np.nan, -np.inf, 1
+    results = []
+    for device in (gpu, ops.host()):
+        placed = to_gpu(gpu, values) if device is gpu else values
+        codes = device.zeros((37, block_bytes(wire)), np.uint8)
+        residual, decoded = device.zeros(values.shape), device.zeros(values.shape)
+        device.encode(BITS[wire], placed, codes, residual)
+        device.decode(BITS[wire], codes, decoded)
+        results.append([device.to_host(array) for array in (codes, residual, decoded)])
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)
