@@ -1,0 +1,380 @@
+"""The PyTorch adapter, against a serial loop that trains every rank's module in one process."""
+
+import copy
+import io
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mpitrain.errors import InputError
+from mpitrain.outer import RULES
+from mpitrain.threads import share_of_cores
+from mpitrain.torch import Rounds, init
+from tests.jobs import corpus
+from tests.ranks import ROOT
+from tests.serial_rules import simulate
+
+pytestmark = pytest.mark.mpi
+
+OPTIMIZERS = {
+    "sgd": lambda params: torch.optim.SGD(params, 0.05, momentum=0.9),
+    "adamw": lambda params: torch.optim.AdamW(params, 0.01, eps=1e-3),
+    "fused": lambda params: torch.optim.Adam(params, 0.01, eps=1e-3, fused=True),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
+    device = init().device
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    with torch.cuda.stream(torch.cuda.Stream(device)):  # which the default stream does not wait for
+        yield device
+
+
+class Net(nn.Module):
+    """It has tied and frozen parameters, and buffers of every sort."""
+
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.conv, self.norm = nn.Conv2d(2, 4, 2, bias=False), nn.BatchNorm2d(4)
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.register_buffer("order", torch.randperm(4))
+        self.register_buffer("cache", torch.rand(seed + 1), persistent=False)
+
+    def forward(self, x):
+        x = self.frozen(self.norm(self.conv(x)).tanh().mean((2, 3)))
+        return self.second(self.first(x).tanh())[:, self.order]
+
+
+def trained(module):
+    return [p for p in module.parameters() if p.requires_grad]
+
+
+def flat(module):
+    return torch.cat([p.detach().flatten() for p in trained(module)]).cpu().double().numpy()
+
+
+def everything(module):
+    return [(t.dtype, t.tolist()) for t in module.state_dict().values()]
+
+
+def descend(module, optimizer, rank, step, autocast=False):
+    like, draws = module.conv.weight, torch.Generator().manual_seed(1000 * rank + step)
+    x, y = torch.randn(6, 2, 3, 3, generator=draws), torch.randn(6, 4, generator=draws)
+    with torch.autocast(like.device.type, torch.bfloat16, enabled=autocast):
+        loss = (module(x.to(like)) - y.to(like)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def train(module, optimizer, rounds, steps, **options):
+    for step in steps:
+        descend(module, optimizer, rounds.rank, step, **options)
+        rounds.step(lr=1 / (1 + step))
+        yield flat(module)
+
+
+def serial_loop(ranks, prepare, optimizer, steps, keys, autocast=False):
+    modules = [prepare(Net(0)) for _ in range(ranks)]
+    optimizers = [OPTIMIZERS[optimizer](trained(module)) for module in modules]
+
+    @torch.no_grad()
+    def assign(module, row):
+        parts = torch.tensor(row).split([p.numel() for p in trained(module)])
+        for parameter, part in zip(trained(module), parts, strict=True):
+            parameter.copy_(part.view(parameter.shape))
+
+    def inner_step(rows, step):
+        changes = []
+        for rank, module in enumerate(modules):
+            assign(module, rows[rank])
+            before = flat(module)
+            descend(module, optimizers[rank], rank, step, autocast)
+            changes.append(flat(module) - before)
+        return rows + changes
+
+    start, rates = np.array([flat(m) for m in modules]), [1 / (1 + n) for n in range(steps)]
+    return np.array(list(simulate(start, inner_step, steps, rates=rates, **keys)))
+
+
+def settings(kind="co2-carry", **keys):
+    own = {"delay": 4, "pull": 0.7} if kind == "co2-carry" else {}
+    return {"kind": kind, "period": 4, "lr": 0.6, "momentum": 0.4} | own | keys
+
+
+def assert_equals_serial_loop(
+    world, prepare, keys, tolerance, optimizer="sgd", then=None, where=None, autocast=False
+):
+    module = prepare(Net(world.rank))
+    inner = OPTIMIZERS[optimizer](trained(module))
+    rounds = Rounds(module, device=where, **keys)
+    module = then(module) if then else module
+    seen = list(train(module, inner, rounds, range(14), autocast=autocast))
+    rounds.finish()
+    assert all(theirs == everything(module) for theirs in world.gather(everything(module)))
+    expected = serial_loop(world.size, prepare, optimizer, 14, keys, autocast)[:, world.rank]
+    np.testing.assert_allclose([*seen, flat(module)], expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [*map(settings, RULES), settings(delay=2), settings("co2", penalty="element", period=1)],
+)
+def test_every_rule_equals_the_serial_loop(world, device, keys):
+    assert_equals_serial_loop(world, lambda m: m.to(device, torch.float64), keys, 1e-9, "adamw")
+
+
+@pytest.mark.parametrize("keys", [settings(), settings(wire="int4"), settings(wire="int2")])
+def test_wires_in_float32_and_channels_last(world, device, keys):
+    def prepare(module):
+        return module.to(device, memory_format=torch.channels_last)
+
+    assert_equals_serial_loop(world, prepare, keys, 2e-5, "fused")
+
+
+def test_the_rule_may_stay_on_the_host(world, device):
+    assert_equals_serial_loop(world, lambda m: m.to(device), settings(), 2e-5, where="cpu")
+
+
+def test_autocast(world, device):
+    assert_equals_serial_loop(world, lambda m: m.to(device), settings(), 1e-3, autocast=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_parameters_follow_the_serial_loop_to_their_last_places(world, device, dtype):
+    def prepare(module):
+        module.to(device, dtype).norm.float()
+        return module
+
+    assert_equals_serial_loop(world, prepare, settings(), 3 * torch.finfo(dtype).eps)
+
+
+def test_outer_steps_too_small_for_bfloat16_add_up(device):
+    module = nn.ParameterList([torch.ones(1)]).to(device, torch.bfloat16)
+    rounds, last_place = Rounds(module, kind="slowmo", period=1, lr=0.125, momentum=0), 2**-7
+    for _ in range(32):
+        module[0].data += last_place
+        rounds.step()
+    rounds.finish()
+    assert module[0].item() == 1 + 4 * last_place
+
+
+def test_complex_parameters(world, device):
+    module = nn.ParameterList([torch.zeros(2, dtype=torch.complex64)]).to(device)
+    rounds = Rounds(module, kind="local", period=1)
+    module[0].data += 2j * world.rank
+    rounds.step()
+    assert module[0].tolist() == pytest.approx([1j * (world.size - 1)] * 2)
+    rounds.finish()
+
+
+def test_a_module_that_is_given_new_storage_is_followed(world, device):
+    def relocate(module):
+        for parameter in module.parameters():
+            parameter.data = parameter.data.clone()
+        module.norm.running_mean = module.norm.running_mean.clone()
+        return module.to(memory_format=torch.channels_last)
+
+    assert_equals_serial_loop(world, lambda m: m.to(device), settings(), 2e-5, then=relocate)
+
+
+def test_reassigned_parameters_are_followed(world, device):
+    module = nn.Linear(1, 1, bias=False).to(device)
+    rounds = Rounds(module, kind="local", period=1)
+    module.load_state_dict({"weight": torch.full((1, 1), 2.0 * world.rank)}, assign=True)
+    rounds.step()
+    assert module.weight.item() == pytest.approx(world.size - 1, abs=1e-6)
+    rounds.finish()
+
+
+def test_compiled_before_or_after(world, device):
+    def compiled(module):
+        return torch.compile(module, backend="aot_eager")
+
+    def with_a_compiled_part(module):
+        module.first = compiled(module.first)
+        return module
+
+    assert_equals_serial_loop(world, lambda m: compiled(m.to(device)), settings(), 2e-5)
+    for then in (compiled, with_a_compiled_part):
+        assert_equals_serial_loop(world, lambda m: m.to(device), settings(), 2e-5, then=then)
+
+
+def test_step_may_be_inside_a_compiled_function(world):
+    module = nn.ParameterList([torch.zeros(1)])
+    rounds = Rounds(module, kind="local", period=10)
+
+    @torch.compile(backend="eager")
+    @torch.no_grad()
+    def step():
+        module[0].add_(world.rank)
+        rounds.step()
+
+    for _ in range(10):
+        step()
+    assert module[0].item() == pytest.approx(5 * (world.size - 1))
+    rounds.finish()
+
+
+def test_every_rank_starts_from_the_first_ones_module_but_keeps_its_caches(world, device):
+    module = Net(world.rank).to(device)
+    Rounds(module).close()
+    assert everything(module) == everything(Net(0))
+    assert module.second.weight is module.first.weight
+    assert module.cache.tolist() == Net(world.rank).cache.tolist()
+
+
+@pytest.mark.parametrize("delay", [1, 2])
+def test_buffers_keep_following_the_mean_of_recent_values(world, device, delay):
+    norm = nn.BatchNorm1d(1).to(device)
+    rounds = Rounds(norm, period=2, delay=delay)
+    for step in range(1, 8 + delay + 1):
+        norm.running_mean.fill_(step + world.rank)
+        norm.num_batches_tracked += 1 + world.rank
+        rounds.step()
+    assert norm.running_mean.item() == pytest.approx(8 + (world.size - 1) / 2)
+    rounds.finish()
+    assert norm.num_batches_tracked.item() == 8 + delay
+
+
+@pytest.mark.parametrize("average_buffers", [True, False])
+def test_constant_buffers_stay_exact(device, average_buffers):
+    constants = torch.tensor([-torch.inf, torch.finfo().min, *np.random.default_rng(0).random(99)])
+    module = nn.Linear(1, 1)
+    module.register_buffer("constants", constants.float())
+    module.register_buffer("nothing", torch.zeros(0, 2, dtype=torch.bool))
+    module.register_buffer("graph", torch.eye(2).to_sparse())
+    rounds = Rounds(module.to(device), period=1, average_buffers=average_buffers)
+    for _ in range(3):
+        rounds.step()
+    rounds.finish()
+    assert module.constants.tolist() == constants.float().tolist()
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype"),
+    [
+        *((settings(kind), torch.float32) for kind in RULES),
+        (settings(wire="int4"), torch.float32),
+        (settings(wire="int4"), torch.bfloat16),
+    ],
+)
+def test_resumes_bit_for_bit_with_a_transfer_in_flight(world, device, keys, dtype):
+    def start(seed):
+        module = Net(seed).to(device, dtype)
+        return module, OPTIMIZERS["sgd"](trained(module)), Rounds(module, **keys)
+
+    def run_to_the_end(module, optimizer, rounds):
+        list(train(module, optimizer, rounds, range(10, 19)))
+        rounds.finish()
+        return everything(module)
+
+    module, optimizer, rounds = start(0)
+    list(train(module, optimizer, rounds, range(10)))
+    assert rounds.in_flight == (rounds.config.lands_after > 0)
+    state = rounds.state_dict(), copy.deepcopy(optimizer.state_dict())
+    unbroken = run_to_the_end(module, optimizer, rounds)
+    torch.save(state, file := io.BytesIO())
+
+    module, optimizer, rounds = start(0)
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True, map_location=device)
+    rounds.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    assert rounds.steps == 10
+    assert run_to_the_end(module, optimizer, rounds) == unbroken
+
+
+def test_the_wrong_state_is_refused_and_changes_nothing(world):
+    module, other = Net(0), Rounds(nn.Linear(2, 2))
+    rounds = Rounds(module)
+    own = rounds.state_dict()
+    own["tensors"]["conv.weight"] += 1
+    for saved, message in [
+        (module.state_dict(), "not a state_dict of mpitrain.torch.Rounds"),
+        (other.state_dict(), "another module: they differ in conv.weight"),
+        (own | {"version": 2}, "format 2: upgrade"),
+        (own | {"outer": own["outer"] | {"rank": world.size}}, f"rank = {world.size}"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            rounds.load_state_dict(saved)
+    assert everything(module) == everything(Net(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.bfloat16(), r"conv.weight was float32 \[4, 2, 2, 2\] .* now bfloat16"),
+        (lambda m: m.frozen.requires_grad_(), "frozen.weight was not merged"),
+        (lambda m: setattr(m, "first", nn.Linear(4, 5)), r"first.weight .* now float32 \[5, 4\]"),
+        (lambda m: delattr(m, "conv"), "conv.weight .* now gone"),
+    ],
+)
+def test_a_change_that_cannot_be_followed_is_refused(change, message):
+    module = Net(0)
+    rounds = Rounds(module)
+    change(module)
+    with pytest.raises(InputError, match=message):
+        rounds.step()
+    rounds.close()
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Linear(1, 1).parameters(), "not a generator"),
+        (nn.Linear(1, 1).requires_grad_(False), "no parameter that requires a gradient"),
+        (nn.Linear(1, 1, device="meta"), "weight has no values yet"),
+        (nn.LazyLinear(1), "weight has no values yet"),
+    ],
+)
+def test_a_module_that_cannot_be_merged_is_refused_on_every_rank(world, module, message):
+    with pytest.raises(InputError, match=message):
+        Rounds(module if world.rank == 0 else nn.Linear(1, 1))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_modules_that_differ_are_refused_by_name(world):
+    with pytest.raises(
+        InputError, match=r"weight, float32 \[2, 3\] and trained weight, .*\[3, 2\]"
+    ):
+        Rounds(nn.Linear(*((2, 3) if world.rank else (3, 2)), bias=False))
+
+
+def test_ranks_do_not_crowd_each_other(world):
+    torch.set_num_threads(share_of_cores(world) + 1)
+    rank, size, _ = init()
+    assert (rank, size, torch.get_num_threads()) == (world.rank, world.size, share_of_cores(world))
+
+
+def test_the_hugging_face_example(world, tmp_path, monkeypatch, capsys):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    letters = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(letters))}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "base")
+    config = GPT2Config(vocab_size=256, n_positions=16, n_embd=16, n_layer=1, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+    (tmp_path / "text").write_bytes(corpus())
+    monkeypatch.chdir(tmp_path)
+    words = "example text --model base --context 16 --steps 20 --period 4 --lr 0.02"
+    monkeypatch.setattr(sys, "argv", words.split())
+    runpy.run_path(str(ROOT / "examples/finetune_hugging_face.py"), run_name="__main__")
+    if world.rank == 0:
+        printed = capsys.readouterr().out.splitlines()
+        before, after = (float(line.split()[-1]) for line in printed if "held-out" in line)
+        tokens = torch.tensor([tokenizer.encode(corpus(16).decode()).ids[:16]])
+        assert after < before - 1
+        assert GPT2LMHeadModel.from_pretrained("tuned")(tokens, labels=tokens).loss < before - 0.5
