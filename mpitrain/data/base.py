@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mpitrain.data.tokenizer import Tokenizer
 from mpitrain.ops import Array
 
 
@@ -19,6 +20,10 @@ class Dataset(ABC):
 
     # How many values a target can take: the vocabulary, for text.
     classes: int
+    # Of one example's inputs.
+    shape: tuple[int, ...]
+    # For text, if it is known what the tokens stand for.
+    tokenizer: Tokenizer | None = None
     # Changes when the contents do, so that a run never resumes on other data.
     fingerprint: str
 

@@ -1,0 +1,70 @@
+"""mpitrain prepare"""
+
+import argparse
+import io
+import os
+import sys
+from pathlib import Path
+
+from mpitrain.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", type=Path, nargs="+", metavar="INPUT", help="text, JSONL, Parquet or a folder")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
+    add(
+        "--tokenizer",
+        default="bytes",
+        metavar="NAME",
+        help="bytes (the default), a tokenizer.json, its folder, or a Hugging Face hub name",
+    )
+    add("--field", default="text", help="the key or column that holds the text (text)")
+    add("--pattern", metavar="GLOB", help="which files to take from folders, such as '*.py'")
+    add("--encoding", type=_encoding, default="utf-8", help="of text and JSONL files (utf-8)")
+    add("--replace-invalid", action="store_true", help="read what is not text as U+FFFD")
+    add(
+        "--shard-tokens",
+        type=options.positive,
+        default=100_000_000,
+        metavar="N",
+        help="start a new shard once one has this many tokens (100 million)",
+    )
+    add("--threads", type=options.positive, metavar="N", help="for the tokenizer (every core)")
+
+
+def _encoding(name: str) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(), name.lower()).encoding
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from error
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mpitrain import preempt
+    from mpitrain.data.documents import Reading
+    from mpitrain.data.prepare import prepare, unfinished
+    from mpitrain.data.sources import list_sources
+    from mpitrain.data.tokenizer import load_tokenizer
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    if arguments.threads:
+        os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
+    out = arguments.out
+    files, others = list_sources(arguments.inputs, arguments.pattern, [out, unfinished(out)])
+    if others:
+        count = _counted(len(others), "file")
+        print(f"passing over {count}, such as {others[0]}; see --pattern", file=sys.stderr)
+    tokenizer = load_tokenizer(arguments.tokenizer)
+    reading = Reading(arguments.field, arguments.encoding, arguments.replace_invalid)
+    with preempt.listening():
+        corpus = prepare(files, out, tokenizer, reading, arguments.shard_tokens)
+    print(
+        f"{_counted(corpus.tokens, 'token')} ({tokenizer}) from "
+        f"{_counted(corpus.documents, 'document')} in {_counted(len(files), 'file')}, "
+        f"as {_counted(len(corpus.shards), 'shard')} in {out}"
+    )
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"

@@ -1,0 +1,45 @@
+"""Finds the files of a model or a tokenizer, in a folder or on the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path
+
+from mpitrain.errors import InputError, needs_extra
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".json", ".h5", ".safetensors", ".bin", ".pt", ".txt", ".model")
+
+
+def fetch(source: str, file: str) -> Path | None:
+    """Where `file` of a folder or a hub repository is on this machine, if there is one."""
+    if os.path.isdir(source):
+        return path if (path := Path(source, file)).is_file() else None
+    # A mistyped path, such as runs/typo, is not worth sending to the hub.
+    like_a_path = source.endswith(_FILE_SUFFIXES) or os.path.isdir(os.path.dirname(source))
+    if like_a_path or not _HUB_NAME.fullmatch(source):
+        raise InputError(f"there is no file or folder {source}")
+    return _download(source, file)
+
+
+def _download(name: str, file: str) -> Path | None:
+    with needs_extra("data"):
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        # The cache comes first: compute nodes often have no network, and a resumed run must see
+        # the files that it started with.
+        if cached := try_to_load_from_cache(name, file):
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(name, file))
+    except errors.LocalEntryNotFoundError as error:
+        raise InputError(
+            f"there is no file or folder {name}, and the Hugging Face hub cannot be reached: "
+            f"if it is a model there, run `hf download {name}` where there is a network"
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise InputError(
+            f"there is no file or folder {name}, and the Hugging Face hub has no model of that "
+            "name that you may read"
+        ) from error

@@ -1,0 +1,82 @@
+"""Streams files through a tokenizer, from any place in them."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mpitrain.data.documents import Reader, Reading
+from mpitrain.data.sources import size_and_age
+from mpitrain.data.tokenizer import Piece, Tokenizer
+
+BATCH_LENGTH = 1 << 21
+# The library shares a batch among all cores. With two under way, they stay busy while Python
+# reads the next one and unpacks the last.
+_UNDER_WAY = 2
+
+
+class Place(NamedTuple):
+    """After this many pieces of that file."""
+
+    file: int = 0
+    pieces: int = 0
+
+
+class Progress(NamedTuple):
+    place: Place
+    bytes_read: int
+    new_documents: int
+
+
+START = Place()
+
+
+def tokenize(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    reading: Reading,
+    start: Place = START,
+    batch_length: int = BATCH_LENGTH,
+) -> Iterator[tuple[np.ndarray, Progress]]:
+    """Runs of tokens in order, each with how far it has got. Memory does not grow."""
+    # Nothing goes before the first document, so one file in bytes is just its bytes.
+    skipped = len(tokenizer.between) if start == START else 0
+    batches = _batches(files, reading, start, batch_length)
+    with ThreadPoolExecutor(_UNDER_WAY) as pool:
+        under_way: deque[tuple[Future[np.ndarray], Progress]] = deque()
+        while True:
+            for pieces, progress in itertools.islice(batches, _UNDER_WAY + 1 - len(under_way)):
+                under_way.append((pool.submit(tokenizer.encode_pieces, pieces), progress))
+            if not under_way:
+                return
+            tokens, progress = under_way.popleft()
+            yield tokens.result()[skipped:], progress
+            skipped = 0
+
+
+def _batches(
+    files: Sequence[Path], reading: Reading, start: Place, batch_length: int
+) -> Iterator[tuple[list[Piece], Progress]]:
+    batch: list[Piece] = []
+    length = earlier_bytes = 0
+    place = start
+
+    def whole(bytes_read: int) -> tuple[list[Piece], Progress]:
+        return batch, Progress(place, bytes_read, sum(piece.opens for piece in batch))
+
+    for index, path in enumerate(files):
+        if index >= start.file:
+            reader, done = Reader(path, reading), start.pieces * (index == start.file)
+            for count, piece in enumerate(itertools.islice(reader, done, None), done + 1):
+                batch.append(piece)
+                length, place = length + len(piece.text), Place(index, count)
+                if length >= batch_length:
+                    yield whole(earlier_bytes + reader.position)
+                    batch, length = [], 0
+        earlier_bytes += size_and_age(path)[0]
+    if batch:
+        yield whole(earlier_bytes)
