@@ -1,5 +1,6 @@
 """Training across machines whose network is too slow for ordinary data parallelism."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,4 +16,6 @@ def __getattr__(name: str) -> Any:
         from mpitrain.rounds import Rounds
 
         return Rounds
+    if name in ("torch", "trees", "tune"):
+        return importlib.import_module(f"mpitrain.{name}")
     raise AttributeError(f"module 'mpitrain' has no attribute {name!r}")

@@ -29,7 +29,11 @@ class Replica:
                 traffic=self.traffic,
                 **outer.model_dump(exclude_none=True),
             )
-        elif home.size < world.size:
+            return
+        # A user's own model need not start alike on every rank.
+        for array in (model.params, model.buffers):
+            ops.change_on_host(array, world.broadcast)
+        if home.size < world.size:
             self._averagers["sync"] = Reducer(
                 model.grads,
                 world,

@@ -70,14 +70,15 @@ class Rounds:
         period, delay = self.config.steps, self.config.lands_after
         step_of_round = self.steps % period + 1
         self.rule.observe(step_of_round, lr)
-        if self.in_flight and step_of_round == delay:
-            self._land()
-        if step_of_round == period:
+        sends, lands = step_of_round == period, self.in_flight and step_of_round == delay
+        if lands:
+            self.rule.land(self._reducer.wait())
+        if sends:
             self.rule.send()
-            if self._buffer_reducer:
-                self._buffer_reducer.start(self._buffers)
             if delay == 0:
-                self._land()
+                self.rule.land(self._reducer.wait())
+        if self._buffers is not None:
+            self._exchange_buffers(self._buffers, sends, lands)
         self.steps += 1
 
     @property
@@ -92,6 +93,9 @@ class Rounds:
             return
         if self.in_flight:
             self.rule.land_last(self._reducer.wait())
+            if self._buffers is not None and self.steps % self.config.steps == 0:
+                # What was just sent is newer than what just landed.
+                self._exchange_buffers(self._buffers, sends=False, lands=True)
         self.close()
         self._on_host(self.world.average)
 
@@ -147,10 +151,16 @@ class Rounds:
             "wire": config.wire,
         }
 
-    def _land(self) -> None:
-        self.rule.land(self._reducer.wait())
-        if self._buffer_reducer and self._buffers is not None:
-            self._buffers[...] = self._buffer_reducer.wait()
+    def _exchange_buffers(self, buffers: Array, sends: bool, lands: bool) -> None:
+        """A mean replaces the buffers, so they are sent first, or it would only echo for ever."""
+        assert self._buffer_reducer
+        mean = self._buffer_reducer.wait().copy() if lands else None
+        if sends:
+            self._buffer_reducer.start(buffers)
+            if self.config.lands_after == 0:
+                mean = self._buffer_reducer.wait()
+        if mean is not None:
+            buffers[...] = mean
 
     def _arrays(self) -> list[Array]:
         return [self._x] if self._buffers is None else [self._x, self._buffers]

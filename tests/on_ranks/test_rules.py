@@ -151,6 +151,19 @@ def test_buffers_are_averaged_outside_the_momentum(world):
     np.testing.assert_allclose([landed, buffers / 2], (world.size - 1) / 2, atol=1e-6)
 
 
+@pytest.mark.parametrize("kind", RULES)
+def test_buffers_keep_up_with_training(world, kind):
+    buffers = np.zeros(3)
+    rounds = Rounds(start(), buffers=buffers, kind=kind, period=2)
+    for step in range(1, 9):
+        buffers[...] = step + world.rank
+        rounds.step()
+    mean_rank = (world.size - 1) / 2
+    np.testing.assert_allclose(buffers, 8 - rounds.config.lands_after + mean_rank)
+    rounds.finish()
+    np.testing.assert_allclose(buffers, 8 + mean_rank)
+
+
 @pytest.mark.parametrize(
     ("params", "keys", "message"),
     [

@@ -1,5 +1,6 @@
 """Compiles loops with Numba, for one thread or for several."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -46,6 +47,9 @@ class Kernel:
 def use_threads(count: int) -> None:
     Kernel.threads = min(count, numba.config.NUMBA_NUM_THREADS)
     if Kernel.threads > 1:
+        # OpenMP's threads spin for milliseconds by default. With any other work on the cores, that
+        # is a lost time slice at every kernel. This covers the gap between two kernels and no more.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
         numba.set_num_threads(Kernel.threads)
 
 
