@@ -1,18 +1,18 @@
-"""What the ranks tell each other besides parameters: losses, timings and wishes.
+"""What the ranks tell each other besides parameters: losses, timings, and when to save.
 
 It is posted at a round's end and read at a later one, so it travels behind the compute like the
 round's own reduction, and every rank reads it at the same step.
 """
 
-import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from mpitrain.comm.reducer import Reducer
-from mpitrain.errors import Diverged
+from mpitrain.comm.reducer import Reducer, Traffic
+from mpitrain.errors import not_finite, shared
 from mpitrain.replica import Replica
 
 # Short rounds share a bulletin, so that it covers at least this many steps.
@@ -23,14 +23,12 @@ SAMPLED = 64
 Record = dict[str, Any]
 
 
-class Wish(enum.Flag):
-    """What any one rank may ask of all."""
-
-    CHECKPOINT = enum.auto()
-    STOP = enum.auto()
-
-
-NO_WISH = Wish(0)
+@contextmanager
+def uncharged(traffic: Traffic) -> Iterator[None]:
+    """Around waiting that is no part of the steps and rounds, and is timed apart from them."""
+    waited = traffic.wait_seconds
+    yield
+    traffic.wait_seconds = waited
 
 
 class Bulletin:
@@ -50,7 +48,7 @@ class Bulletin:
         self._sampled = params[:: params.size // SAMPLED | 1][:SAMPLED]
         self._diagnostics = list(replica.diagnostics())
         lengths = {
-            "wishes": len(Wish),
+            "checkpoint": 1,
             "timings": 3 * self._world.size,
             "losses": min(self._interval, replica.learner.job.train.steps),
             "sample": len(self._sampled),
@@ -68,26 +66,28 @@ class Bulletin:
         self._unposted: list[Record] = []
         self._posted: list[Record] = []
         self._totals = self._running_totals()
+        # Set on all ranks at the same step, when any of them has asked. The caller clears it.
+        self.checkpoint_wanted = False
 
-    def note_step(self, rate: float, wishes: Callable[[], Wish]) -> Wish:
-        """Call after each step. Returns what the ranks have wished, the same on all of them."""
+    def note_step(self, rate: float, wants_checkpoint: bool = False) -> None:
+        """Call after each step."""
         step, slot = self._replica.steps, len(self._unposted)
         self._losses[slot : slot + 1] = self._replica.learner.loss
         self._unposted.append({"step": step, "seconds": round(self._clock(), 4), "lr": rate})
-        if step % self._interval:
-            return NO_WISH
-        granted = self._read()
-        self._post(wishes())
-        return granted
+        if step % self._interval == 0:
+            self._read()
+            self._post(wants_checkpoint)
 
-    def flush(self, extra: Record | None = None) -> Wish:
+    def flush(self, extra: Record | None = None) -> None:
         """Wait until every step so far is published. `extra` joins the last step's record."""
         if extra:
             (self._unposted or self._posted)[-1].update(extra)
-        granted = self._read()
+        with uncharged(self._replica.traffic):
+            self._read()
         if self._unposted:
-            self._post(NO_WISH)
-        return granted | self._read()
+            self._post(wants_checkpoint=False)
+        with uncharged(self._replica.traffic):
+            self._read()
 
     def close(self) -> None:
         self._reducer.close()
@@ -98,12 +98,12 @@ class Bulletin:
             [self._clock() - traffic.wait_seconds, traffic.transfer_seconds, traffic.wait_seconds]
         )
 
-    def _post(self, wishes: Wish) -> None:
+    def _post(self, wants_checkpoint: bool) -> None:
         board, at, totals = self._board, self._at, self._running_totals()
         # Summing arrays that are zero but for each rank's own entries gathers them.
         timings = np.zeros((self._world.size, 3))
         timings[self._world.rank] = (totals - self._totals) * self._world.size
-        from_host = np.concatenate([[wish in wishes for wish in Wish], timings.ravel()])
+        from_host = np.concatenate([[wants_checkpoint], timings.ravel()])
         self._ops.upload(from_host, board[: len(from_host)])
         board[at["sample"]] = self._sampled
         board[at["squares"]] = board[at["sample"]] ** 2
@@ -112,16 +112,16 @@ class Bulletin:
         self._reducer.start(board)
         self._posted, self._unposted, self._totals = self._unposted, [], totals
 
-    def _read(self) -> Wish:
+    def _read(self) -> None:
         records, self._posted = self._posted, []
         if not records:
-            return NO_WISH
+            return
         board = self._reducer.wait_on_host()
         mean = {name: board[span] for name, span in self._at.items()}
         for n, (record, loss) in enumerate(zip(records, mean["losses"].tolist(), strict=False)):
             if not math.isfinite(loss):
                 self._publish(records[:n])
-                raise not_finite(f"the loss at step {record['step']}")
+                raise shared(not_finite(f"the loss at step {record['step']}"))
             record["loss"] = round(loss, 6)
         with np.errstate(all="ignore"):
             spread = np.sqrt(np.maximum(mean["squares"] - mean["sample"] ** 2, 0).mean())
@@ -130,16 +130,4 @@ class Bulletin:
         timings = mean["timings"].reshape(-1, 3).T.round(5).tolist()
         records[-1] |= dict(zip(("compute", "transfer", "wait"), timings, strict=True))
         self._publish(records)
-        return Wish(
-            sum(wish.value for wish, votes in zip(Wish, mean["wishes"], strict=True) if votes)
-        )
-
-
-def not_finite(what: str) -> Diverged:
-    """The failure for something that every rank has seen to be NaN or infinite."""
-    error = Diverged(
-        f"{what} is not finite, so the run stopped; earlier checkpoints are untouched. "
-        "Try a lower inner.lr or outer.lr, in a new run folder"
-    )
-    error.shared = True
-    return error
+        self.checkpoint_wanted |= bool(mean["checkpoint"][0])

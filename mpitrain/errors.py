@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+F = TypeVar("F", bound="Failure")
 
 
 class Failure(Exception):
@@ -27,6 +30,20 @@ class Stopped(Failure):
     """The run stopped early, and the same command resumes it."""
 
     exit_code = 75
+
+
+def shared(failure: F) -> F:
+    """Mark a failure that every rank is about to raise."""
+    failure.shared = True
+    return failure
+
+
+def not_finite(what: str) -> Diverged:
+    """The failure for something that is NaN or infinite."""
+    return Diverged(
+        f"{what} is not finite, so the run stopped; earlier checkpoints are untouched. "
+        "Try a lower inner.lr or outer.lr, in a new run folder"
+    )
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

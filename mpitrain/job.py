@@ -11,6 +11,7 @@ from mpitrain.data import DataConfig
 from mpitrain.inner import InnerConfig
 from mpitrain.models import ModelConfig
 from mpitrain.outer import OuterConfig
+from mpitrain.slurm.config import SlurmConfig
 
 
 class TrainConfig(Table):
@@ -27,6 +28,10 @@ class CheckpointConfig(Table):
     every_steps: Count | None = None
     every_minutes: Positive = 10.0
     keep: Count = 3
+
+
+class WatchdogConfig(Table):
+    seconds: Annotated[float, Field(ge=1)] = 600.0
 
 
 class LogConfig(Table):
@@ -47,7 +52,9 @@ class Job(Table):
     inner: InnerConfig = Field(default_factory=InnerConfig)
     outer: OuterConfig = Field(default_factory=OuterConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    watchdog: WatchdogConfig = Field(default_factory=WatchdogConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    slurm: SlurmConfig | None = None
     # Read and checked by `mpitrain tune`.
     tune: dict[str, Any] | None = None
 

@@ -1,27 +1,32 @@
 """Hears requests to stop: SIGUSR1, SIGTERM, Ctrl-C and a near time limit."""
 
 import math
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from mpitrain.errors import Stopped
+from mpitrain.comm.launch import RELAYED, STOP_SIGNALS
+from mpitrain.errors import Stopped, shared
 
 if TYPE_CHECKING:
     from mpitrain.comm.world import World
 
-SIGNALS = {signal.SIGUSR1: "SIGUSR1", signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 # A launcher may pass on a Ctrl-C that the terminal has also delivered. A later one is a person's.
 ECHO_SECONDS = 1.0
+
+# Asks a scheduler for another start, given whether this one made progress, and says how that went.
+Restart = Callable[[bool], str | None]
 
 
 @dataclass
 class _Heard:
+    restart: Restart | None
     reason: str | None = None
     interrupted_at: float = math.inf
     deadline: float = math.inf
@@ -32,15 +37,18 @@ _heard: _Heard | None = None
 
 
 @contextmanager
-def listening() -> Iterator[None]:
-    """Inside, a stop signal only sets a flag. Blocks may nest: the outermost owns the flag."""
+def listening(restart: Restart | None = None) -> Iterator[None]:
+    """Inside, a stop signal only sets a flag. Blocks may nest: the outermost owns the flag.
+
+    A second Ctrl-C raises KeyboardInterrupt as usual.
+    """
     global _heard
     if _heard or threading.current_thread() is not threading.main_thread():
         yield
         return
-    _heard = _Heard()
-    handlers = {number: signal.signal(number, _note_signal) for number in SIGNALS}
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _heard = _Heard(restart)
+    handlers = {number: signal.signal(number, _note_signal) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
@@ -60,9 +68,7 @@ def asked() -> str | None:
 def stop_if_asked(world: "World", when: str) -> None:
     """Raise `Stopped` on every rank if any was asked. Collective. `when` is like "after 3 runs"."""
     for reason in filter(None, world.gather(asked())):
-        error = Stopped(f"stopped by {reason} {when}; the same command carries on")
-        error.shared = True
-        raise error
+        raise shared(Stopped(f"stopped by {reason} {when}; the same command carries on"))
 
 
 def stop_in(seconds: float) -> None:
@@ -81,10 +87,17 @@ def made_progress() -> bool:
     return bool(_heard and _heard.progress)
 
 
+def ask_for_restart(progress: bool) -> str | None:
+    """Call on one rank, at an early end. If there is a scheduler, says what it will do."""
+    by_a_person = _heard and _heard.interrupted_at < math.inf
+    return _heard.restart(progress) if _heard and _heard.restart and not by_a_person else None
+
+
 def _note_signal(number: int, frame: FrameType | None) -> None:
     assert _heard
-    _heard.reason = _heard.reason or SIGNALS[signal.Signals(number)]
+    name = "a signal" if RELAYED in os.environ else signal.Signals(number).name
+    _heard.reason = _heard.reason or name
     if number == signal.SIGINT:
         _heard.interrupted_at = min(_heard.interrupted_at, time.monotonic())
         if time.monotonic() > _heard.interrupted_at + ECHO_SECONDS:
-            raise Stopped("interrupted again, so nothing more was saved")
+            raise KeyboardInterrupt

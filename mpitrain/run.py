@@ -1,170 +1,150 @@
-"""A run in progress: the parts that the loop works with, set up from a job and a folder."""
+"""A run in progress: what the loop does besides taking steps."""
 
-import functools
 import math
-import sys
 import time
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, cast
 
-from mpitrain import __version__, model_file, ops, pace
-from mpitrain.bulletin import NO_WISH, Bulletin, Record, Wish, not_finite
-from mpitrain.checkpoint import Checkpoints
-from mpitrain.comm import library
-from mpitrain.comm.world import World
-from mpitrain.hardware import Hardware
-from mpitrain.job import Job
-from mpitrain.learner import Learner, validate
-from mpitrain.metrics import MetricsLog
-from mpitrain.progress_bar import ProgressBar
-from mpitrain.replica import Replica
+from mpitrain import model_file, ops, preempt, summary, vitals
+from mpitrain.bulletin import Bulletin, uncharged
+from mpitrain.checkpoint.saver import saving
+from mpitrain.data import Batch, Dataset
+from mpitrain.errors import not_finite, shared
+from mpitrain.journal import Journal
+from mpitrain.learner import validate
 from mpitrain.run_folder import RunFolder
-from mpitrain.sampling import short_sample
-from mpitrain.stopwatch import Stopwatch
-from mpitrain.warm_up import warm_up
+from mpitrain.start_up import Start
+from mpitrain.stop_vote import StopVote, voting
 
-MEMORY_ADVICE = "lower train.batch and raise train.accumulate to match, or make the model smaller"
+# A request to stop lets a validation go on for this long, and then cuts it short.
+VALIDATION_GRACE_SECONDS = 10.0
 
 
 class Run:
-    """Making one is collective, and resumes from the folder's newest checkpoint."""
+    """Making one, and every method, is collective. `parts` closes it."""
 
-    def __init__(
-        self, job: Job, folder: RunFolder, world: World, hardware: Hardware, quiet: bool
-    ) -> None:
-        self.folder, self.world, self.hardware = folder, world, hardware
-        self._silent = quiet or world.rank > 0
-        self.watch = Stopwatch()
-        with world.together(), hardware.ops.memory_advice(MEMORY_ADVICE):
-            self.learner = Learner(job, job.data.load(job.model.window), hardware.ops, world)
-        hardware.start_threads(own_kernels=self.learner.model.uses_only_ops)
-        with self.watch.phase("compile"):
-            warm_up(self.learner, world)
-        choice = None
-        if job.outer.period == "auto":
-            outer, choice = pace.choose(self.learner, job.outer, world)
-            job = job.model_copy(update={"outer": outer})
-        self.job = job
-        self.replica = Replica(self.learner, job.outer, world)
-        self.checkpoints = Checkpoints(folder.checkpoints, job.checkpoint, self.replica)
-        self._earlier = self.checkpoints.restore()
-        self.watch.seconds["train"] = self._earlier.get("train_seconds", 0.0)
-        world.on_first_rank(lambda: folder.begin(job))
-        with world.together():
-            self._log = MetricsLog(folder.metrics, self.replica.steps) if world.rank == 0 else None
+    def __init__(self, start: Start, folder: RunFolder, quiet: bool, parts: ExitStack) -> None:
+        self.job, self.replica, self._hardware, self.watch, self._earlier = start
+        self._folder, self._learner = folder, self.replica.learner
+        self._world = world = self.replica.world
+        self._saved_steps, self._saved_at = self.replica.steps, time.monotonic()
 
-        self._introduce(choice)
-        self._bar = ProgressBar(job.train.steps, "step", self.replica.steps, self._silent)
-        self._adviser = pace.Adviser(job.outer)
-        self._saved_at = time.monotonic()
-        clock = functools.partial(self.watch.read, "train")
-        self.bulletin = Bulletin(self.replica, job.outer.steps, clock, self._publish)
+        self._journal = journal = Journal(self.job)
+        parts.callback(journal.close)
+        world.on_first_rank(lambda: journal.open(folder, self.replica.steps, quiet))
+        self.bulletin = Bulletin(self.replica, self.job.outer.steps, self._clock, journal.publish)
+        parts.enter_context(world.closing(self.bulletin.close))
+        keep, data = self.job.checkpoint.keep, self._learner.data.fingerprint
+        self._saver = parts.enter_context(saving(folder, keep, data, world))
+        self._vote = parts.enter_context(voting(world, self._wants_to_stop))
+        parts.callback(setattr, vitals, "step", None)
         world.barrier()
 
-    def say(self, line: str) -> None:
-        if not self._silent:
-            self._bar.write(line)
+    def may_take_step(self) -> bool:
+        """False at the end, or at the step at which the ranks have agreed to stop."""
+        step = self.replica.steps + 1
+        going = step <= self.job.train.steps and self._vote.allows(step)
+        vitals.step = step if going else None
+        return going
 
-    def wishes(self) -> Wish:
+    def note_step(self, rate: float) -> None:
         config = self.job.checkpoint
         overdue = time.monotonic() - self._saved_at > 60 * config.every_minutes
-        return Wish.CHECKPOINT if overdue and not config.every_steps else NO_WISH
+        self.bulletin.note_step(rate, wants_checkpoint=overdue and not config.every_steps)
 
-    def validate(self) -> dict[str, float]:
-        self.learner.ops.synchronize()
+    def checkpoint_is_due(self) -> bool:
+        steps, outer = self.replica.steps, self.job.outer
+        if every := self.job.checkpoint.every_steps:
+            return steps % every == 0
+        # Saving waits for the transfer in flight, which costs least just before that lands.
+        lands_next = outer.lands_after == 0 or steps % outer.steps == outer.lands_after - 1
+        return self.bulletin.checkpoint_wanted and lands_next
+
+    def log_validation(self) -> None:
+        self._learner.ops.synchronize()
         with self.watch.phase("validation"):
-            learner = self.learner
-            return validate(learner.model, learner.data, self.world, self.job.train.batch)
+            self.bulletin.flush(self._validate())
 
-    def save(self) -> None:
-        self.learner.ops.synchronize()
+    def save(self, background: bool = False) -> None:
+        """Raises whatever has gone wrong with the run's files since the last call."""
+        self._learner.ops.synchronize()
         with self.watch.phase("checkpoint"):
             self.bulletin.flush()
-            self.checkpoints.save(self._totals())
-        self._saved_at = time.monotonic()
+            self._saver.wait()
+            with self._world.together():
+                if self._journal.failure:
+                    raise self._journal.failure
+            if (steps := self.replica.steps) > self._saved_steps:
+                with uncharged(self.replica.traffic):
+                    state = self.replica.state()
+                self._saver.start(steps, state, self._totals(), copy=background)
+            if not background:
+                self._saver.wait()
+        self._saved_steps, self._saved_at = steps, time.monotonic()
+        self.bulletin.checkpoint_wanted = False
 
     def finish(self) -> dict[str, Any]:
         """Merge the ranks, measure the model and write it. Returns the summary."""
-        totals, model, job = self._totals(), self.learner.model, self.job
-        with self.watch.phase("finish"):
+        model, steps = self._learner.model, self.replica.steps
+        where = f"at step {steps} of {self.job.train.steps}, which is saved"
+        if steps < self.job.train.steps:
+            preempt.stop_if_asked(self._world, where)
+        with self.watch.phase("finish"), uncharged(self.replica.traffic):
             self.replica.finish()
-        measures = self.validate()
+        with self.watch.phase("validation"):
+            measures = self._validate()
+        if not measures:
+            preempt.stop_if_asked(self._world, where)
         if not (math.isfinite(measures["val_loss"]) and ops.all_finite(model.params)):
-            raise not_finite("the final model")
+            raise shared(not_finite("the final model"))
+        totals = self._totals()
 
         def write() -> dict[str, Any]:
-            summary = self._summary(totals, measures)
-            model_file.save(self.folder.model, model, job, self.learner.data.classes)
-            self.folder.write_summary(summary)
-            return summary
+            result = summary.summarise(self.replica, self._hardware, totals, measures)
+            model_file.save(self._folder.model, model, self.job, self._learner.data.classes)
+            self._folder.write_summary(result)
+            preempt.note_progress()
+            return result
 
-        return self.world.on_first_rank(write)
+        return self._world.on_first_rank(write)
 
-    def close(self) -> None:
-        """Collective, so only for an end that all ranks share."""
-        self.bulletin.close()
-        self.replica.close()
-        self._bar.close()
-        if self._log:
-            self._log.close()
+    def _validate(self) -> dict[str, float]:
+        """Empty if a request to stop cut it short."""
+        vitals.step = None
+        data = _UntilStopped(self._learner.data, self._vote)
+        measures = validate(
+            self._learner.model, cast(Dataset, data), self._world, self.job.train.batch
+        )
+        return {} if any(self._world.gather(data.cut_short)) else measures
 
-    def _introduce(self, choice: str | None) -> None:
-        outer, ranks = self.job.outer, self.world.size
-        count = sum(value.size for value in self.learner.model.parameters.named().values())
-        rule = outer.kind if outer.kind == "sync" else f"{outer.kind} every {outer.period} steps"
-        lines = [
-            f"{count:,} parameters, {rule}, {outer.wire} wire",
-            f"{ranks} rank{'s' * (ranks > 1)} on {self.hardware.description}",
-            choice,
-            f"resuming from step {self.replica.steps}" if self.replica.steps else None,
-        ]
-        if not self._silent:
-            print(*filter(None, lines), sep="\n", file=sys.stderr, flush=True)
+    def _wants_to_stop(self) -> object:
+        return preempt.asked() or self._saver.failure or self._journal.failure
 
-    def _publish(self, records: list[Record]) -> None:
-        if not (self._log and records):
-            return
-        self._log.write(records)
-        loss = sum(record["loss"] for record in records) / len(records)
-        self._bar.update(records[-1]["step"], f"loss {loss:.4f}")
-        if advice := self._adviser.consider(records):
-            self.say(advice)
+    def _clock(self) -> float:
+        return self._earlier.get("train_seconds", 0.0) + self.watch.read("train")
 
-    def _totals(self) -> dict[str, Any]:
-        """What the run has taken, over all its starts. Collective."""
-        seconds = self.watch.read("train")
-        everyone = self.world.gather((seconds, asdict(self.replica.traffic)))
-        new_steps = self.replica.steps - self._earlier.get("steps", 0)
-        new = {
-            "steps": new_steps,
-            "tokens": new_steps * self.learner.targets_per_step * self.world.size,
-            "wait_seconds": sum(t["wait_seconds"] for _, t in everyone) / self.world.size,
-            "bytes_sent": sum(t["bytes_sent"] for _, t in everyone),
-        }
-        totals = {name: value + self._earlier.get(name, 0) for name, value in new.items()}
-        return totals | {"train_seconds": max(seconds for seconds, _ in everyone)}
+    def _totals(self) -> dict[str, float]:
+        return summary.totals(self.replica, self.watch, self._earlier)
 
-    def _summary(self, totals: dict[str, Any], measures: dict[str, float]) -> dict[str, Any]:
-        learner, seconds = self.learner, totals["train_seconds"]
-        apart = ("startup", "compile", "validation", "checkpoint", "finish")
-        xp = learner.ops.xp
-        return {
-            "version": 1,
-            "steps": totals["steps"],
-            "ranks": self.world.size,
-            **measures,
-            "train_seconds": seconds,
-            "tokens_per_second": totals["tokens"] / seconds,
-            "wait_fraction": totals["wait_seconds"] / seconds,
-            "bytes_sent": totals["bytes_sent"],
-            **{f"{phase}_seconds": self.watch.read(phase) for phase in apart},
-            "params_sha256": model_file.params_sha256(learner.model),
-            "device": learner.ops.name,
-            "threads": self.hardware.threads,
-            "versions": {
-                "mpitrain": __version__,
-                "mpi": library.description(),
-                xp.__name__: xp.__version__,
-            },
-            "sample": short_sample(learner.model, learner.data, self.job.seed),
-        }
+
+class _UntilStopped:
+    """A dataset whose validation ends soon after the ranks begin to stop."""
+
+    def __init__(self, data: Dataset, vote: StopVote) -> None:
+        self._data, self._vote = data, vote
+        self.cut_short = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._data, name)
+
+    def validation(self, rank: int, ranks: int, size: int) -> Iterator[Batch]:
+        deadline = math.inf
+        for batch in self._data.validation(rank, ranks, size):
+            if time.monotonic() > deadline:
+                self.cut_short = True
+                return
+            yield batch
+            vitals.sign_of_life()
+            if self._vote.called:
+                deadline = min(deadline, time.monotonic() + VALIDATION_GRACE_SECONDS)

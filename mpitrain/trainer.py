@@ -1,15 +1,17 @@
 """The training loop."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from mpitrain import hardware as machine
+from mpitrain import preempt, watchdog
 from mpitrain.comm.world import World
-from mpitrain.errors import Failure
 from mpitrain.hardware import Hardware
 from mpitrain.job import Job
 from mpitrain.run import Run
 from mpitrain.run_folder import RunFolder
+from mpitrain.start_up import STARTING, start_up
 
 
 def train(
@@ -17,37 +19,36 @@ def train(
 ) -> dict[str, Any]:
     """Train `job` in the folder `out`, or resume it there, and return its summary. Collective.
 
-    Pass `hardware` when `world` is only some of the ranks on its nodes.
+    Pass `hardware` when `world` is only some of the ranks on its nodes. A `Failure` that is
+    `shared` leaves the ranks in step, with everything released. After any other exception the
+    folder and the threads are released, without waiting for the other ranks.
     """
-    world.require_same("the job", job.toml())
     folder = RunFolder(out)
-    job = world.on_first_rank(lambda: folder.reconcile(job))
-    if summary := world.on_first_rank(folder.read_summary):
-        return summary
-    run = Run(job, folder, world, hardware or machine.claim(job.train, world), quiet)
-    try:
+    with preempt.listening(), watchdog.watching(world, job.watchdog.seconds), ExitStack() as parts:
+        world.require_same("the job", job.toml())
+        if summary := world.on_first_rank(lambda: folder.finished(job)):
+            return summary
+        preempt.stop_if_asked(world, STARTING)
+        parts.enter_context(folder.claimed(world))
+        if summary := world.on_first_rank(lambda: folder.finished(job)):  # by its last holder
+            return summary
+        start = start_up(
+            job, folder, world, hardware or machine.claim(job.train, world), quiet, parts
+        )
+        run = Run(start, folder, quiet, parts)
         _take_steps(run)
-        summary = run.finish()
-    except Failure as failure:
-        if failure.shared:
-            run.close()
-        raise
-    run.close()
-    return summary
+        run.save()
+        return run.finish()
 
 
 def _take_steps(run: Run) -> None:
-    job, replica = run.job, run.replica
+    replica, validate_every = run.replica, run.job.train.validate_every
     with run.watch.phase("train"):
-        while replica.steps < job.train.steps:
+        while run.may_take_step():
             rate = replica.step()
-            wishes = run.bulletin.note_step(rate, run.wishes)
-            if _is_due(replica.steps, job.train.validate_every):
-                wishes |= run.bulletin.flush(run.validate())
-            last = replica.steps == job.train.steps
-            if wishes or last or _is_due(replica.steps, job.checkpoint.every_steps):
-                run.save()
-
-
-def _is_due(step: int, every: int | None) -> bool:
-    return bool(every and step % every == 0)
+            run.note_step(rate)
+            if validate_every and replica.steps % validate_every == 0:
+                run.log_validation()
+            if run.checkpoint_is_due():
+                run.save(background=True)
+        replica.learner.ops.synchronize()

@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
-from mpitrain import __version__
+from mpitrain import __version__, preempt
 from mpitrain.comm import launch
-from mpitrain.errors import Failure, InputError, Stopped
+from mpitrain.errors import Failure, InputError, Stopped, shared
+from mpitrain.slurm import allocation
 
 COMMANDS = {
     "train": "train a job, or resume it",
@@ -27,18 +29,38 @@ COMMANDS = {
     "tune": "search hyperparameters one at a time",
     "trees": "fit, apply and explain direction-keeping tree ensembles",
 }
+# A stop signal makes these save their work and exit with 75.
+RESUMABLE = ("train", "tune", "experiment")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    whole_process, argv = argv is None, sys.argv[1:] if argv is None else argv
     # Otherwise every rank's BLAS starts a thread on every core before anything can size it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if not (argv and argv[0] in RESUMABLE):
+        return _run(argv)
+    if whole_process:
+        # Listening ends by restoring these, and a late signal must not change the exit code.
+        for number in launch.STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+    with preempt.listening(restart=allocation.requeue if whole_process else None):
+        return _run(argv)
+
+
+def _run(argv: Sequence[str]) -> int:
     try:
         arguments = _parse(argv)
-        _launch_if_asked(getattr(arguments, "ranks", None), argv)
+        if ranks := _ranks_to_start(getattr(arguments, "ranks", None)):
+            if argv[0] in RESUMABLE:
+                return launch.supervise_ranks(ranks, argv)
+            launch.become_launcher(ranks, argv)
+        if argv[0] in RESUMABLE and _is_first_rank():
+            preempt.stop_in(allocation.seconds_until_stop())
         arguments.run(arguments)
     except Failure as failure:
         return _report(failure)
+    except KeyboardInterrupt:
+        return _report(Failure("interrupted"))
     return 0
 
 
@@ -57,17 +79,20 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _launch_if_asked(ranks: int | None, argv: Sequence[str]) -> None:
+def _ranks_to_start(ranks: int | None) -> int | None:
     """Honour -n. The ranks it starts see it again, and find that it is already met."""
     meant = launch.intended()
     started = meant.size if meant else 1
     if ranks is None or ranks == started:
-        return
+        return None
     if started == 1:
-        launch.become_launcher(ranks, argv)
-    error = InputError(f"-n {ranks} was given under a launcher that started {started} ranks")
-    error.shared = True
-    raise error
+        return ranks
+    raise shared(InputError(f"-n {ranks} was given under a launcher that started {started} ranks"))
+
+
+def _is_first_rank() -> bool:
+    meant = launch.intended()
+    return meant is None or meant.rank == 0
 
 
 def _report(failure: Failure) -> int:
@@ -75,10 +100,16 @@ def _report(failure: Failure) -> int:
         label = "" if isinstance(failure, Stopped) else "error: "
         print(f"mpitrain: {label}{failure}", file=sys.stderr, flush=True)
 
-    meant = launch.intended()
-    world = sys.modules.get("mpitrain.comm.world")
-    if world and not failure.shared and world.has_company():
-        world.abort(say, failure.exit_code)
-    if meant is None or meant.rank == 0:
+    world = sys.modules.get("mpitrain.comm.world")  # not loaded, or even loadable, for all commands
+    first, progress = _is_first_rank(), preempt.made_progress()
+    if world and world.has_company():
+        if not failure.shared:
+            world.abort(say, failure.exit_code)
+        first = world.everyone().rank == 0
+        if isinstance(failure, Stopped):
+            progress = any(world.everyone().gather(progress))
+    if first:
         say()
+        if isinstance(failure, Stopped) and (outlook := preempt.ask_for_restart(progress)):
+            print(outlook, file=sys.stderr, flush=True)
     return failure.exit_code

@@ -1,16 +1,27 @@
 """Starts ranks with the launcher that belongs to the MPI library, and reads what launchers say."""
 
+import ctypes
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from mpitrain.errors import InputError
+from mpitrain.errors import Failure, InputError, Stopped
 
 # Launchers give their ranks pipes, so the terminal's width travels in this variable.
 TERMINAL_WIDTH = "MPITRAIN_TERMINAL_WIDTH"
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+# Set for ranks that hear every stop signal as SIGUSR1.
+RELAYED = "MPITRAIN_SIGNALS_RELAYED"
+# A launcher that is still starting its ranks drops a signal, so it is repeated this many times.
+REPEATS, REPEAT_SECONDS = 10, 0.5
+_PR_SET_PDEATHSIG = 1
 
 # Innermost launcher first: `mpirun` inside an allocation also inherits SLURM's variables.
 _SIZE_AND_RANK = {
@@ -70,8 +81,63 @@ def launcher(ranks: int) -> tuple[list[str], dict[str, str]]:
 
 def become_launcher(ranks: int, arguments: Sequence[str]) -> NoReturn:
     """Replace this process with a launcher running `mpitrain ARGUMENTS` on `ranks` ranks."""
+    command, environment = _mpitrain_on(ranks, arguments)
+    os.execve(command[0], command, environment)
+
+
+def supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Run a launcher whose ranks stop in order on SIGUSR1, and give its exit code.
+
+    On SIGTERM or Ctrl-C, Open MPI's launcher kills its ranks within seconds. So a launcher never
+    sees those two: they become SIGUSR1, which all launchers pass on. A second Ctrl-C ends it.
+    """
+    heard: list[int] = []
+    handlers = {n: signal.signal(n, lambda n, _: heard.append(n)) for n in STOP_SIGNALS}
+    repeats = REPEATS
+    try:
+        process = subprocess.Popen(command, env=environment | {RELAYED: "1"}, preexec_fn=_shield)
+        while process.poll() is None:
+            if heard.count(signal.SIGINT) > 1:
+                process.kill()  # its ranks end when they lose it
+                process.wait()
+                raise KeyboardInterrupt
+            if heard and repeats:
+                if repeats == REPEATS and signal.SIGINT in heard:
+                    print("\nstopping; another Ctrl-C quits without saving", file=sys.stderr)
+                process.send_signal(signal.SIGUSR1)
+                repeats -= 1
+                _wait_at_most(process, REPEAT_SECONDS)
+            _wait_at_most(process, 0.1)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    # Each launcher has its own way to report a death by a signal.
+    if heard and abs(process.returncode) % 128 == signal.SIGUSR1:
+        raise Stopped("stopped by a signal as the ranks were starting; the same command carries on")
+    if process.returncode < 0:
+        raise Failure(f"{command[0]} was ended by {signal.Signals(-process.returncode).name}")
+    return process.returncode
+
+
+def supervise_ranks(ranks: int, arguments: Sequence[str]) -> int:
+    """Run `mpitrain ARGUMENTS` on `ranks` ranks, under `supervise`."""
+    return supervise(*_mpitrain_on(ranks, arguments))
+
+
+def _mpitrain_on(ranks: int, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     command, environment = launcher(ranks)
     # -P keeps a folder named like one of our dependencies from shadowing it.
-    os.execve(
-        command[0], [*command, sys.executable, "-P", "-m", "mpitrain", *arguments], environment
-    )
+    return [*command, sys.executable, "-P", "-m", "mpitrain", *arguments], environment
+
+
+def _shield() -> None:
+    """In the launcher's process: miss what is sent to the whole group, but die with the parent."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _wait_at_most(process: "subprocess.Popen[bytes]", seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.01)

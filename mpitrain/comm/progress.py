@@ -4,7 +4,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 from mpitrain.comm.library import MPI
 
@@ -25,11 +26,19 @@ def until_complete(requests: Sequence[MPI.Request]) -> Steps:
             yield
 
 
+def until(condition: Callable[[], bool]) -> Steps:
+    while not condition():
+        yield
+
+
 class Transfer:
     """Communication under way, which any thread may push forward."""
 
-    # What the main thread is blocked on, if anything.
-    awaited: "Transfer | None" = None
+    # What the main thread is blocked on, if anything, and how many such waits have begun.
+    awaited: "ClassVar[Transfer | None]" = None
+    waits: ClassVar[int] = 0
+    # Called all through a long wait, which it may end by raising.
+    interrupt: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self, what: str, steps: Steps) -> None:
         self.what = what
@@ -59,13 +68,18 @@ class Transfer:
     def wait(self) -> None:
         """Drive the transfer to its end from this thread."""
         Transfer.awaited = self
+        Transfer.waits += 1
         spin_until = time.perf_counter() + SPIN_SECONDS
-        while not self.advance():
-            if time.perf_counter() < spin_until:
-                os.sched_yield()
-            else:
+        try:
+            while not self.advance():
+                if time.perf_counter() < spin_until:
+                    os.sched_yield()
+                    continue
+                if Transfer.interrupt:
+                    Transfer.interrupt()
                 time.sleep(NAP_SECONDS)
-        Transfer.awaited = None
+        finally:
+            Transfer.awaited = None
         if self._error:
             raise self._error
 

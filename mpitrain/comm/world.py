@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,13 +14,16 @@ import numpy as np
 
 from mpitrain.comm import launch
 from mpitrain.comm.library import MPI, description
-from mpitrain.comm.progress import Transfer, until_complete
-from mpitrain.errors import Failure, InputError
+from mpitrain.comm.progress import Steps, Transfer, until_complete
+from mpitrain.errors import Failure, InputError, shared
 
 T = TypeVar("T")
 
 # Far below the 32-bit counts of MPI 3, and small enough to bound the library's scratch memory.
 CHUNK_BYTES = 32 << 20
+
+# What could not be closed. MPI may yet write to its buffers, so they must never be freed.
+_abandoned: list[object] = []
 
 
 def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
@@ -50,6 +54,8 @@ class World:
 
     def free(self) -> None:
         """Give back a communicator that `split` made: libraries have only a few thousand."""
+        if node := vars(self).pop("node", None):
+            node.free()
         self.comm.Free()
 
     def barrier(self, what: str = "the other ranks") -> None:
@@ -57,8 +63,18 @@ class World:
 
     def gather(self, value: T, what: str = "the other ranks") -> list[T]:
         """Every rank's small value, on every rank, in rank order."""
-        self.barrier(what)  # the barrier sleeps while a slow rank catches up; allgather spins
-        return self.comm.allgather(value)
+        values: list[T] = []
+        Transfer(what, self.gathering(value, values)).wait()
+        return values
+
+    def gathering(self, value: T, values: list[T]) -> Steps:
+        """The steps of a `gather` into `values`, for a caller that waits in its own way."""
+        mine, lengths = pickle.dumps(value), np.empty(self.size, np.int64)
+        yield from until_complete([self.comm.Iallgather(np.array([len(mine)], np.int64), lengths)])
+        joined = np.empty(lengths.sum(), np.uint8)
+        layout = (joined, lengths.tolist(), MPI.BYTE)
+        yield from until_complete([self.comm.Iallgatherv(mine, layout)])
+        values += [pickle.loads(each.data) for each in np.split(joined, lengths.cumsum()[:-1])]
 
     def broadcast(self, array: np.ndarray) -> None:
         """Overwrite `array` with rank 0's."""
@@ -67,9 +83,13 @@ class World:
 
     def all_reduce(self, array: np.ndarray, how: Literal["sum", "min", "max"] = "sum") -> None:
         """Combine `array` over the ranks, in place."""
+        Transfer("an all-reduce", self.reducing(array, how)).wait()
+
+    def reducing(self, array: np.ndarray, how: Literal["sum", "min", "max"]) -> Steps:
+        """The steps of an `all_reduce`."""
         operation = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}[how]
         for chunk in chunks(array):
-            self._complete("an all-reduce", self.comm.Iallreduce(MPI.IN_PLACE, chunk, operation))
+            yield from until_complete([self.comm.Iallreduce(MPI.IN_PLACE, chunk, operation)])
 
     def average(self, array: np.ndarray) -> None:
         self.all_reduce(array)
@@ -79,9 +99,9 @@ class World:
         """Ranks that disagree about their work would hang, or mix unlike things."""
         for rank, other in enumerate(values := self.gather(value)):
             if other != values[0]:
-                error = InputError(f"ranks 0 and {rank} differ in {what}: {values[0]} and {other}")
-                error.shared = True
-                raise error
+                raise shared(
+                    InputError(f"ranks 0 and {rank} differ in {what}: {values[0]} and {other}")
+                )
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -92,8 +112,7 @@ class World:
         except Failure as error:
             failure = error
         for first in filter(None, self.gather(failure)):
-            first.shared = True
-            raise first
+            raise shared(first)
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its small result or its failure."""
@@ -102,6 +121,19 @@ class World:
             if self.rank == 0:
                 results.append(work())
         return self.gather(results)[0][0]
+
+    @contextmanager
+    def closing(self, close: Callable[[], object]) -> Iterator[None]:
+        """Call a collective `close` after the block, unless the other ranks may not be coming."""
+        try:
+            yield
+        except BaseException as error:
+            if self.size == 1 or (isinstance(error, Failure) and error.shared):
+                close()
+            else:
+                _abandoned.append(close)
+            raise
+        close()
 
     def _complete(self, what: str, request: MPI.Request) -> None:
         Transfer(what, until_complete([request])).wait()
@@ -120,8 +152,7 @@ def everyone() -> World:
             f"{meant.size}) because it does not match the MPI library, {description()}: use that "
             "library's own mpirun, or `srun --mpi=pmi2` for MPICH and `--mpi=pmix` for Open MPI"
         )
-        error.shared = True
-        raise error
+        raise shared(error)
     if world.size > 1:
         sys.excepthook = functools.partial(_report_and_abort, sys.excepthook)
     return world
