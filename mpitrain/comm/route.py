@@ -1,6 +1,7 @@
 """Who talks to whom in a reduction."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -23,18 +24,22 @@ class Route:
         self.ranks = world.size
         self._persistent: list[MPI.Prequest] = []
 
-    def cut(self, payload: np.ndarray) -> list[np.ndarray]:
+    def cut(self, payload: np.ndarray, fewest: int = 1) -> list[np.ndarray]:
         """Views that cover `payload`, each shaped [home's ranks, lane's ranks, its rows, ...]."""
-        rows = max(1, CHUNK_BYTES // (payload[:1].nbytes * self.ranks)) * self.ranks
+        count = max(fewest, math.ceil(payload.nbytes / CHUNK_BYTES))
+        rows = math.ceil(len(payload) / (count * self.ranks)) * self.ranks
         shape = (self.home.size, self.lane.size, -1, *payload.shape[1:])
         return [payload[at : at + rows].reshape(shape) for at in range(0, len(payload), rows)]
 
-    def summing(self, buffer: np.ndarray) -> Callable[[], MPI.Request]:
-        """A function that starts summing `buffer` along the lane, in place."""
+    def summing(
+        self, buffer: np.ndarray, source: np.ndarray | None = None
+    ) -> Callable[[], MPI.Request]:
+        """A function that starts summing along the lane into `buffer`: `source`, or in place."""
+        buffers = (MPI.IN_PLACE if source is None else source, buffer)
         try:
-            request = self.lane.comm.Allreduce_init(MPI.IN_PLACE, buffer)
+            request = self.lane.comm.Allreduce_init(*buffers)
         except NotImplementedError:
-            return functools.partial(self.lane.comm.Iallreduce, MPI.IN_PLACE, buffer)
+            return functools.partial(self.lane.comm.Iallreduce, *buffers)
         self._persistent.append(request)
 
         def start() -> MPI.Request:

@@ -1,6 +1,8 @@
 """How values cross the link: as they are, summed by MPI, or coded and summed by shards' owners."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections import deque
 
 import numpy as np
 
@@ -15,6 +17,10 @@ from mpitrain.ops.elementwise import add_scaled
 
 # Blocks that an owner averages at a time: few enough to stay in the cache.
 _SLICE = 1024
+# Up to here, the latency of several all-reduces would cost more than MPI's choices waste.
+_IN_PLACE_BYTES = 1 << 20
+# Two stages of a twelfth each, with MPI's scratch, stay below the size of one payload.
+_FEWEST_STAGED = 12
 
 
 class Wire(ABC):
@@ -48,16 +54,53 @@ class Wire(ABC):
 
 
 class ExactWire(Wire):
+    """MPI's all-reduce. A large payload goes chunk by chunk through two stages, for two reasons.
+
+    A persistent request keeps scratch memory of up to 1.5 times its buffer. And Open MPI sums in
+    place along a tree, whose root sends log₂(ranks) copies where others send fewer than two.
+    """
+
     def __init__(self, like: Array, route: Route) -> None:
         super().__init__(like, route, like.dtype, block=1)
         self.payload = self.ops.mirror(self.blocks)
         self.divisor = route.lane.size
-        self._chunks = route.cut(self.payload.host)
-        self._starts = [route.summing(chunk[route.home.rank]) for chunk in self._chunks]
+        staged = self.payload.host.nbytes > _IN_PLACE_BYTES and route.lane.size > 1
+        self._chunks = route.cut(self.payload.host, _FEWEST_STAGED if staged else 1)
+        self._shares = [chunk[route.home.rank].reshape(-1) for chunk in self._chunks]
+        self._stages = [_Stage(self._shares[0], route) for _ in range(2 if staged else 0)]
+        self._starts = [] if staged else [route.summing(share) for share in self._shares]
 
     def travel(self) -> Steps:
-        yield from until_complete([start() for start in self._starts])
+        yield from self._through_stages() if self._stages else self._in_place()
         yield from self.route.pool(self._chunks)
+
+    def _in_place(self) -> Steps:
+        return until_complete([start() for start in self._starts])
+
+    def _through_stages(self) -> Steps:
+        under_way: deque[Steps] = deque()
+        for share, stage in zip(self._shares, itertools.cycle(self._stages)):
+            if len(under_way) == len(self._stages):
+                yield from under_way.popleft()
+            under_way.append(stage.start(share))
+        yield from itertools.chain(*under_way)
+
+
+class _Stage:
+    """One all-reduce with buffers of its own, which sums one chunk after another."""
+
+    def __init__(self, longest: np.ndarray, route: Route) -> None:
+        self._outbox, self._inbox = np.zeros_like(longest), np.zeros_like(longest)
+        self._start = route.summing(self._inbox, self._outbox)
+
+    def start(self, share: np.ndarray) -> Steps:
+        """Start at once, and return the steps that end with the sum in `share`."""
+        self._outbox[: share.size] = share
+        return self._collect(self._start(), share)
+
+    def _collect(self, request: MPI.Request, share: np.ndarray) -> Steps:
+        yield from until_complete([request])
+        share[:] = self._inbox[: share.size]
 
 
 class CodedWire(Wire):
