@@ -1,15 +1,13 @@
 """Trains an experiment's runs: on the ranks that a launcher gave it, or on ranks that it starts."""
 
-import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpitrain import hardware
+from mpitrain import hardware, preempt
 from mpitrain.comm import launch
 from mpitrain.comm.world import World
-from mpitrain.errors import Diverged, Failure, InputError, Stopped
+from mpitrain.errors import Diverged, Failure, InputError
 from mpitrain.experiments import outcomes
 from mpitrain.experiments.plan import Trial
 from mpitrain.hardware import Hardware
@@ -40,35 +38,14 @@ def train_on(world: World, trials: Numbered, out: Path) -> None:
         with world.together():
             if failure:
                 raise failure
+        preempt.stop_if_asked(world, "between two runs")
 
 
 def start_ranks_for(trials: Numbered, command: Sequence[str]) -> None:
     """Launch `mpitrain COMMAND --only ...` once for each rank count, as launches are slow."""
     for ranks, alike in _by_ranks(trials).items():
-        launcher, environment = launch.launcher(ranks)
-        ours = [sys.executable, "-P", "-m", "mpitrain", *command, "--only", *map(str, alike)]
-        with subprocess.Popen([*launcher, *ours], env=environment) as child:
-            code = _wait_passing_signals_on(child)
-        if code:  # the ranks have said why
-            sys.exit(code if code > 0 else Failure.exit_code)
-
-
-def _wait_passing_signals_on(child: subprocess.Popen) -> int:
-    received = []
-
-    def pass_on(number: int, frame: object) -> None:
-        received.append(number)
-        if number != signal.SIGINT:  # which a terminal sends to the launcher as well
-            child.send_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    earlier = {number: signal.signal(number, pass_on) for number in numbers}
-    code = child.wait()
-    for number, handler in earlier.items():
-        signal.signal(number, handler)
-    if received and code == 0:
-        raise Stopped("stopped between two runs: the same command goes on")
-    return code
+        if code := launch.supervise_ranks(ranks, [*command, "--only", *map(str, alike)]):
+            sys.exit(code)  # the ranks have said why
 
 
 def _by_ranks(trials: Numbered) -> dict[int, Numbered]:
@@ -97,5 +74,6 @@ def _train_one(number: int, trial: Trial, out: Path, team: World, device: Hardwa
     except Diverged as error:
         message, news = str(error), "diverged"
         team.on_first_rank(lambda: outcomes.record_divergence(trial, out, message))
+        preempt.note_progress()
     if team.rank == 0:
         print(f"run {number} ({trial}): {news}", file=sys.stderr, flush=True)
