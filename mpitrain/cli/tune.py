@@ -1,0 +1,36 @@
+"""mpitrain tune"""
+
+import argparse
+from typing import Any
+
+from mpitrain.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_job(parser)
+    options.add_out(parser)
+    options.add_ranks(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mpitrain import job_file
+    from mpitrain.comm.world import everyone
+    from mpitrain.tune import tune
+
+    world, out = everyone(), options.out_folder(arguments)
+    with world.together():
+        job = job_file.load(arguments.job, arguments.overrides)
+    tuning = tune(job, out, world)
+    if world.rank == 0:
+        print(_describe(tuning), f"The chosen job is {out / 'best.toml'}", sep="\n")
+
+
+def _describe(tuning: dict[str, Any]) -> str:
+    metric = tuning["metric"]
+    lines = [f"{key} = {value!r}" for key, value in tuning["best"].items()]
+    lines.append(f"Final model: {metric} {tuning['final']:.4f} on the data that chose it")
+    if folds := tuning["folds"]:
+        spread = f"{folds['mean']:.4f} ± {folds['std']:.4f}"
+        lines.append(f"Cross-validation: {metric} {spread} over {len(folds['scores'])} folds")
+        lines += [f"  not counting a fold that failed: {error}" for error in folds["errors"]]
+    return "\n".join(lines)
