@@ -9,12 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from mpitrain.errors import InputError
+
+if TYPE_CHECKING:
+    from mpitrain.ops.images import ImageOps
 
 # A NumPy or a CuPy array.
 Array: TypeAlias = Any
@@ -223,6 +226,10 @@ class Ops(ABC):
 
     @abstractmethod
     def attention(self, batch: int, context: int, heads: int, size: int) -> Attention: ...
+
+    def images(self) -> "ImageOps":
+        """Convolution, batch norm and pooling, with scratch memory for one model."""
+        raise NotImplementedError
 
     @abstractmethod
     def cross_entropy(

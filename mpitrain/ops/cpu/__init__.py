@@ -13,6 +13,7 @@ from mpitrain.ops.base import Activation, Array, Attention, Ops
 from mpitrain.ops.cpu import blas, coding, layers, reductions
 from mpitrain.ops.cpu.attention import CpuAttention
 from mpitrain.ops.cpu.compile import Kernel
+from mpitrain.ops.images import ImageOps
 
 _CACHE_LINE = 64
 _kernel = functools.cache(Kernel)
@@ -144,6 +145,11 @@ class CpuOps(Ops):
 
     def attention(self, batch: int, context: int, heads: int, size: int) -> Attention:
         return CpuAttention(batch, context, heads, size)
+
+    def images(self) -> ImageOps:
+        from mpitrain.ops.cpu.images import CpuImageOps
+
+        return CpuImageOps(self)
 
     def cross_entropy(
         self, logits: Array, targets: Array, classes: int, scale: float, losses: Array
