@@ -15,9 +15,6 @@ BUNDLED = Path(__file__).with_name("jobs").resolve()
 
 Tables = dict[str, Any]
 
-# Keys whose values are paths, relative to the file that holds them.
-_PATHS = [("data", "path")]
-
 
 def load(job: str | Path, overrides: Iterable[str] = ()) -> "Job":
     """The checked job at a path or of a bundled name, after `table.key=value` overrides."""
@@ -48,6 +45,7 @@ def find(job: str | Path, folder: Path = Path()) -> Path:
     bundled = {
         path.relative_to(BUNDLED).with_suffix("").as_posix(): path
         for path in BUNDLED.rglob("*.toml")
+        if path.parent.name != "experiments"
     }
     path = folder / os.path.expanduser(job)
     if os.path.isfile(path):
@@ -105,11 +103,30 @@ def _normalise(tables: Tables, folder: Path) -> Tables:
         name: _lower_case(value) if isinstance(value, dict) else value
         for name, value in _lower_case(tables).items()
     }
-    for name, key in _PATHS:
-        table = tables.get(name)
-        if isinstance(table, dict) and isinstance(table.get(key), str):
-            table[key] = os.path.realpath(folder / os.path.expanduser(table[key]))
-    return tables
+    return _anchored(tables, folder)
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """With absolute paths, also among the values that `[tune]` lists for a key."""
+    if isinstance(value, dict):
+        return {name: _anchored(each, folder, f"{key}.{name}") for name, each in value.items()}
+    if isinstance(value, list):
+        return [_anchored(each, folder, key) for each in value]
+    if not isinstance(value, str):
+        return value
+
+    def absolute(path: str) -> str:
+        return os.path.realpath(folder / os.path.expanduser(path))
+
+    match key.lower().removeprefix(".tune").removeprefix("."), value.rpartition(":"):
+        case "data.path", _:
+            return absolute(value)
+        case "model.kind", (file, ":", factory) if file:
+            return f"{absolute(file.strip())}:{factory.strip()}"
+        # If there is no such file, these are names on the Hugging Face hub.
+        case "model.weights" | "data.tokenizer", _ if value and os.path.exists(absolute(value)):
+            return absolute(value)
+    return value
 
 
 def _lower_case(table: Tables) -> Tables:
