@@ -1,6 +1,5 @@
 """Decides what each column is, and what the user has preset for it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +58,8 @@ def learn(
 
 
 def _declared(table: Table, categorical: Any) -> set[int]:
+    if isinstance(categorical, str | int):
+        categorical = [categorical]
     keys = [] if categorical is None else list(categorical)
     if keys and all(isinstance(key, bool | np.bool_) for key in keys):
         keys = np.flatnonzero(keys).tolist()
@@ -68,11 +69,14 @@ def _declared(table: Table, categorical: Any) -> set[int]:
 def _presets(table: Table, directions: Any) -> tuple[list[int], dict[int, tuple[str, ...]]]:
     """Each column's state, and the orders that were given for categories."""
     states, orders = [UNDECIDED] * len(table.names), {}
-    if directions is not None and not isinstance(directions, Mapping):
-        if len(directions) != len(states):
-            raise InputError(f"directions has {len(directions)} entries for {len(states)} columns")
+    if directions is None:
+        return states, orders
+    if not hasattr(directions, "items"):  # a dict or a Series has names
+        count = len(directions) if np.iterable(directions) else 0
+        if count != len(states):
+            raise InputError(f"directions has {count} entries for {len(states)} columns")
         directions = dict(enumerate(directions))
-    for key, preset in (directions or {}).items():
+    for key, preset in directions.items():
         index = table.position(key, "directions")
         if isinstance(preset, list | tuple | np.ndarray):
             states[index], orders[index] = 1, tuple(dict.fromkeys(map(cells.label, preset)))

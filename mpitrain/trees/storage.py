@@ -1,7 +1,7 @@
 """The model file: HDF5, with arrays for the trees and JSON for the rest."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,7 +89,7 @@ def _parameters_as_json(parameters: dict[str, Any], ensemble: Ensemble) -> dict[
     plain = dict(parameters)
     if isinstance(plain["random_state"], np.random.RandomState):
         plain["random_state"] = None
-    if isinstance(plain["directions"], Mapping):  # the keys of JSON are text
+    if hasattr(plain["directions"], "items"):  # the keys of JSON are text
         plain["directions"] = {
             key if isinstance(key, str) else ensemble.columns[key].name: preset
             for key, preset in plain["directions"].items()

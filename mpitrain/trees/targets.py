@@ -129,9 +129,11 @@ class Classes:
 
 def _sorted_labels(labels: np.ndarray, name: str) -> np.ndarray:
     try:
-        return np.unique(labels)
+        labels = np.unique(labels)
     except TypeError:
         raise InputError(f"the target {name!r} mixes text and numbers") from None
+    boxed_numbers = labels.dtype == object and not isinstance(labels[0], str)
+    return np.array(labels.tolist()) if boxed_numbers else labels
 
 
 def _require_classes(labels: np.ndarray, name: str) -> None:

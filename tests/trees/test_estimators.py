@@ -14,6 +14,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from mpitrain.errors import InputError
 from mpitrain.trees import DirectionalBoostingClassifier, DirectionalBoostingRegressor
+from mpitrain.tune import StepwiseSearchCV
 from tests.trees.tables import CLASSIFIERS, ESTIMATORS, fingerprint, loans, output, target_for
 
 
@@ -56,6 +57,20 @@ def test_every_kind_of_table_gives_the_same_model():
     for declared in (["region"], [2], [False, False, True]):
         model.set_params(categorical_features=declared)
         assert np.array_equal(model.fit(codes, y).predict(codes), expected)
+
+
+def test_presets_in_a_series_go_by_name():
+    presets = pd.Series({"debt": 1, "region": 0, "income": -1})
+    model = DirectionalBoostingRegressor(2, directions=presets).fit(*loans())
+    assert model.directions_.tolist() == [-1, 1, 0]
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_a_stepwise_search_tunes_it_on_a_frame(kind):
+    x, score = loans()
+    grid = {"max_depth": [1, 4], "conflict": ["total_gain", "earliest"]}
+    search = StepwiseSearchCV(kind(10, random_state=0), grid, cv=2).fit(x, target_for(kind, score))
+    assert search.best_params_["max_depth"] == 4
 
 
 def test_only_the_commonest_categories_are_kept():
