@@ -1,4 +1,4 @@
-"""Runs a primitive on a GPU and on the CPU, from equal arguments, and compares all that it wrote."""
+"""Runs a primitive on a GPU and on the CPU, from equal arguments, and compares what it wrote."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""Every test that asks for `backend` or `gpu` runs twice: emulated, and on a real GPU if there is one."""
+"""A test that asks for `backend` or `gpu` runs emulated, and on a real GPU if there is one."""
 
 import contextlib
 import functools

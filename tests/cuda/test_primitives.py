@@ -30,7 +30,7 @@ def test_matmul(gpu, monkeypatch, stack, m, n, k, out_type, timed):
 @pytest.mark.parametrize("inputs, outputs", [(16, 24), (5, 21)])
 def test_linear(gpu, inputs, outputs):
     x, weight = halves(9, inputs), halves(outputs, inputs)
-    for bias in (None, normal(outputs, seed=1), normal(outputs, seed=2)):
+    for bias in (None, normal(outputs), halves(outputs, seed=1), halves(outputs, seed=2)):
         compare(gpu, "linear", x, weight, bias, unwritten(9, outputs), tolerance=2 * ROUNDING)
 
 
@@ -94,6 +94,16 @@ def test_activations(gpu, kind, columns):
     x[0, :4] = [0, -100, 100, np.nan]
     compare(gpu, "activate", kind, x, unwritten(*x.shape))
     compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1))
+
+    def with_sums(device, x, dout, dbias):
+        if device is gpu:
+            device.activate_grad(kind, x, dout, dbias)
+        else:
+            device.activate_grad(kind, x, dout)
+            device.sum_rows(dout, dbias)
+
+    arguments = halves(300, columns), halves(300, columns, seed=1), normal(columns)
+    compare(gpu, with_sums, *arguments, tolerance=ROUNDING)
 
 
 @pytest.mark.parametrize("heads, half", [(2, 16), (3, 7), (1, 35)])

@@ -70,8 +70,8 @@ class Blas:
 
     def multiply(self, product: Product) -> None:
         m, n, k = product.sizes
-        if plan := (m * n * k >= TUNED_FROM and self.plan(product, with_bias=False)):
-            plan.run(product)
+        if plan := (m * n * k >= TUNED_FROM and self._plan(product, None)):
+            plan.run(product, None)
             return
         factors = np.array([product.alpha, product.beta], np.float32)
         stacked = product.out.ndim == 3
@@ -86,7 +86,14 @@ class Blas:
             *([len(product.out)] if stacked else []), _IN_FLOAT32, cublas.GemmAlgo.DEFAULT,
         )  # fmt: skip
 
-    def plan(self, product: Product, with_bias: bool) -> "Plan | None":
+    def multiply_and_add(self, product: Product, bias: Array) -> bool:
+        """Add a bfloat16 `bias` to each row in the same pass, or do nothing and say so."""
+        plan = None if bias.data.ptr % WIDEST_BYTES else self._plan(product, bias)
+        if plan:
+            plan.run(product, bias)
+        return plan is not None
+
+    def _plan(self, product: Product, bias: Array | None) -> "Plan | None":
         """How cuBLASLt would do this product, if it can.
 
         Stacks are left out. They are an optimizer's, and ranks that must stay identical could
@@ -95,9 +102,9 @@ class Blas:
         if product.out.ndim != 2 or product.beta or not product.is_aligned:
             return None
         layout = (product.sizes, product.transpose_a, product.transpose_b, _type(product.out))
-        key = (*layout, with_bias, self.device.deterministic)
+        key = (*layout, bias is None, self.device.deterministic)
         if key not in self._plans:
-            self._plans[key] = Plan(self, product, with_bias)
+            self._plans[key] = Plan(self, product, bias)
         return self._plans[key] if self._plans[key].exists else None
 
 
@@ -107,13 +114,17 @@ def _set(setter: Any, owner: int, attribute: int, value: int, dtype: type) -> No
 
 
 class Plan:
-    """A cuBLASLt product of one shape, which can add `bias` as it writes its result."""
+    """A cuBLASLt product of one shape, which can add a bias as it writes its result."""
 
-    def __init__(self, blas: Blas, product: Product, with_bias: bool) -> None:
+    def __init__(self, blas: Blas, product: Product, bias: Array | None) -> None:
         self._blas, (m, n, k) = blas, product.sizes
-        # cuBLASLt takes a bias only in the result's type.
-        self.bias = blas.device.zeros(m, product.out.dtype) if with_bias else None
-        self._operation = self._describe(product)
+        self._operation = cublasLt.matmul_desc_create(_IN_FLOAT32, _FLOAT32)
+        self._describe("TRANSA", product.transpose_b, np.int32)
+        self._describe("TRANSB", product.transpose_a, np.int32)
+        if bias is not None:
+            self._describe("EPILOGUE", cublasLt.Epilogue.BIAS, np.uint32)
+            # Other biases will follow, so promise no more than their alignment.
+            self._describe("BIAS_POINTER", bias.data.ptr | WIDEST_BYTES, np.uintp)
         self._layouts = [
             cublasLt.matrix_layout_create(_type(each), each.shape[1], len(each), each.shape[1])
             for each in product.arrays
@@ -123,9 +134,11 @@ class Plan:
         may_time = not (blas.device.deterministic or blas.stream.is_capturing())
         if may_time and len(self._algorithms) > 1 and m * n * k >= TUNED_FROM:
             choices = range(len(self._algorithms))
-            self._choice = min(choices, key=lambda choice: self._time(product, choice))
+            self._choice = min(choices, key=lambda choice: self._time(product, bias, choice))
 
-    def run(self, product: Product) -> None:
+    def run(self, product: Product, bias: Array | None) -> None:
+        if bias is not None:
+            self._describe("BIAS_POINTER", bias.data.ptr, np.uintp)
         factors = np.array([product.alpha, 0], np.float32)
         a, b, c = zip([each.data.ptr for each in product.arrays], self._layouts, strict=True)
         cublasLt.matmul(
@@ -134,18 +147,9 @@ class Plan:
             self._blas.workspace.data.ptr, WORKSPACE_BYTES, self._blas.stream.ptr,
         )  # fmt: skip
 
-    def _describe(self, product: Product) -> int:
-        operation, names = (
-            cublasLt.matmul_desc_create(_IN_FLOAT32, _FLOAT32),
-            cublasLt.MatmulDescAttribute,
-        )
-        setter = cublasLt.matmul_desc_set_attribute
-        _set(setter, operation, names.TRANSA, product.transpose_b, np.int32)
-        _set(setter, operation, names.TRANSB, product.transpose_a, np.int32)
-        if self.bias is not None:
-            _set(setter, operation, names.EPILOGUE, cublasLt.Epilogue.BIAS, np.uint32)
-            _set(setter, operation, names.BIAS_POINTER, self.bias.data.ptr, np.uintp)
-        return int(operation)
+    def _describe(self, name: str, value: int, dtype: type) -> None:
+        attribute = cublasLt.MatmulDescAttribute[name]
+        _set(cublasLt.matmul_desc_set_attribute, self._operation, attribute, value, dtype)
 
     def _candidates(self) -> np.ndarray:
         """cuBLASLt's suggestions, the likeliest first. Each record starts with its algorithm."""
@@ -166,15 +170,15 @@ class Plan:
         cublasLt.matmul_preference_destroy(wishes)
         return records[: count[0]]
 
-    def _time(self, product: Product, choice: int) -> float:
+    def _time(self, product: Product, bias: Array | None, choice: int) -> float:
         self._choice, stream = choice, self._blas.stream
         try:
-            self.run(product)  # which loads the kernel
+            self.run(product, bias)  # which loads the kernel
         except cublasLt.cuBLASLtError:
             return np.inf
         start = stream.record()
         for _ in range(TIMED_RUNS):
-            self.run(product)
+            self.run(product, bias)
         stop = stream.record()
         stop.synchronize()
         return float(cupy.cuda.get_elapsed_time(start, stop))

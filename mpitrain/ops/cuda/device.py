@@ -13,6 +13,7 @@ from mpitrain.ops.cuda.source import FOLDER, OPTIONS, program, runs
 
 # Threads in a block, for kernels whose threads work alone.
 THREADS = 256
+_NOT_READY = 600  # cudaErrorNotReady
 
 Extent = int | tuple[int, ...]
 
@@ -67,6 +68,13 @@ class Kernel:
     def over(self, threads: int, *arguments: Any) -> None:
         """Launch at least this many threads, in blocks of THREADS."""
         self(runs(threads, THREADS), THREADS, *arguments)
+
+
+def is_done(status: int) -> bool:
+    """Reads a query's answer. CuPy's `done` takes a fault for "not yet", and a poll never ends."""
+    if status not in (0, _NOT_READY):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+    return status == 0
 
 
 def _argument(value: Any) -> Any:

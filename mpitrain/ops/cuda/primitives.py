@@ -76,15 +76,19 @@ class CudaOps(Runtime):
         from mpitrain.ops.cuda.blas import Product
 
         product = Product(x, weight, out, transpose_b=True)
-        if bias is not None and (plan := self._blas().plan(product, with_bias=True)):
-            self.cast(bias, plan.bias)
-            plan.run(product)
-            return
-        self._blas().multiply(product)
-        if bias is not None:
+        if bias is None:
+            self._blas().multiply(product)
+        elif not self._blas().multiply_and_add(product, bias := self._narrow(bias)):
+            self._blas().multiply(product)
             count = pack(bias.size, out, bias)
             kernel = self.device.kernel("matrices.add_bias", COLUMNS=bias.size, PACK=count)
             kernel.over(out.size // count, out, bias, out.size)
+
+    def _narrow(self, bias: Array) -> Array:
+        if bias.dtype == self.dtype:
+            return bias
+        self.cast(bias, narrow := self.device.scratch("bias", bias.size, dtype=self.dtype))
+        return narrow
 
     def sum_rows(self, x: Array, out: Array) -> None:
         reductions.sum_rows(self.device, x, out)
@@ -168,8 +172,20 @@ class CudaOps(Runtime):
     def activate(self, kind: Activation, x: Array, out: Array) -> None:
         self._activation("activate", kind, x, out)
 
-    def activate_grad(self, kind: Activation, x: Array, dout: Array) -> None:
-        self._activation("activate_grad", kind, x, dout)
+    def activate_grad(
+        self, kind: Activation, x: Array, dout: Array, dbias: Array | None = None
+    ) -> None:
+        if dbias is None:
+            self._activation("activate_grad", kind, x, dout)
+            return
+        count = pack(dbias.size, x, dout)
+        grid = reductions.column_grid(len(x), dbias.size // count)
+        partials = self.device.scratch("column sums", grid[1], dbias.size)
+        kernel = self.device.kernel(
+            "activation.activate_grad_and_sum", KIND=kind.title(), PACK=count
+        )
+        kernel(grid, reductions.COLUMN_BLOCK, x, dout, partials, *x.shape)
+        reductions.join_rows(self.device, partials, dbias)
 
     def _activation(self, name: str, kind: Activation, x: Array, other: Array) -> None:
         count = pack(x.size, x, other)

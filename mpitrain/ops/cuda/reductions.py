@@ -18,14 +18,19 @@ def sum_rows(device: Device, x: Array, out: Array) -> None:
     rows, columns = x.shape
     count = pack(columns, x, out)
     kernel = device.kernel("columns.sum_rows", T=x.dtype, PACK=count)
-    across = runs(columns // count, COLUMN_BLOCK[0])
-    parts = min(runs(MOST_BLOCKS // 2, across), runs(rows, 4 * COLUMN_BLOCK[1]))
+    across, parts = column_grid(rows, columns // count)
     if rows <= _FEW_ROWS or parts == 1:
         kernel(across, COLUMN_BLOCK, x, out, None, rows, columns, columns)
     else:
         partials = device.scratch("column sums", parts, columns)
         kernel((across, parts), COLUMN_BLOCK, x, partials, None, rows, columns, columns)
         join_rows(device, partials, out)
+
+
+def column_grid(rows: int, packs: int) -> tuple[int, int]:
+    """Blocks across a matrix whose rows have `packs`, and blocks down it."""
+    across = runs(packs, COLUMN_BLOCK[0])
+    return across, max(1, min(MOST_BLOCKS // across, runs(rows, 8 * COLUMN_BLOCK[1])))
 
 
 def join_rows(device: Device, partials: Array, out: Array, rest: Array | None = None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mpitrain.ops.base import Array, Mirror, Ops
-from mpitrain.ops.cuda.device import Device, Kernel
+from mpitrain.ops.cuda.device import Device, Kernel, is_done
 from mpitrain.ops.cuda.graphs import Replay
 from mpitrain.ops.cuda.source import WIDEST_BYTES, c_type, pack, runs
 from mpitrain.ops.cuda.transfers import PinnedMirror, Uploads
@@ -69,7 +69,7 @@ class Runtime(Ops):
 
     def is_idle(self) -> bool:
         with self.device.current():
-            return bool(self.device.stream.done)
+            return is_done(cupy.cuda.runtime.streamQuery(self.device.stream.ptr))
 
     def synchronize(self) -> None:
         with self.device.current():

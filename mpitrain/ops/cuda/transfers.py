@@ -10,7 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from mpitrain.ops.base import Array, Mirror
-from mpitrain.ops.cuda.device import Device
+from mpitrain.ops.cuda.device import Device, is_done
 from mpitrain.ops.cuda.source import WIDEST_BYTES
 
 # A step uploads about three arrays, so the host can be some ten steps ahead of the device.
@@ -83,7 +83,7 @@ class PinnedMirror(Mirror):
 
     def fetched(self) -> bool:
         with self._current():
-            return bool(self._fetched.done)
+            return is_done(runtime.eventQuery(self._fetched.ptr))
 
     def push(self) -> None:
         with self._current():

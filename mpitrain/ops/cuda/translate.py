@@ -39,8 +39,8 @@ template <int N> INLINE void run(i64 first, {parameters}) {{
 
 KERNEL(256) {kernel}({parameters}) {{
   i64 first = thread_in_grid() * PACK;
-  if (first + PACK <= {size}) run<PACK>(first, {names});
-  else for (; first < {size}; first++) run<1>(first, {names});
+  if (first + PACK <= {size}) return run<PACK>(first, {names});
+  _Pragma("unroll 1") for (; first < {size}; first++) run<1>(first, {names});
 }}
 """
 

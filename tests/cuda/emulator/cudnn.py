@@ -1,4 +1,4 @@
-"""Stands in for cuDNN's graphs. PyTorch does the maths, on tensors at the given strides."""
+"""Stands in for cuDNN's graphs. NumPy does the maths, on tensors at the given strides."""
 
 from enum import Enum
 
@@ -53,7 +53,7 @@ class tensor:
 class pygraph:
     def __init__(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
         self._io_type, self._tensors, self._refusal, self._built = io_data_type, [], None, False
-        # Each is a function of float32 PyTorch tensors, with its inputs and outputs.
+        # Each is a function of float32 NumPy arrays, with its inputs and outputs.
         self._operations = []
 
     def tensor(self, dim, stride, data_type=None):
@@ -78,7 +78,8 @@ class pygraph:
 
         def forward(q, k, v):
             scores = _causal_scores(q, k, attn_scale)
-            return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)
+            stats = np.logaddexp.reduce(scores, -1, keepdims=True)
+            return np.exp(scores - stats) @ v, stats
 
         return self._add(forward, (q, k, v), tensor(q.dim), stats)
 
@@ -89,8 +90,8 @@ class pygraph:
         self._check_attention(q)
 
         def backward(q, k, v, o, do, stats):
-            weights = (_causal_scores(q, k, attn_scale) - stats).exp()
-            dscores = attn_scale * weights * (do @ v.mT - (do * o).sum(-1, keepdim=True))
+            weights = np.exp(_causal_scores(q, k, attn_scale) - stats)
+            dscores = attn_scale * weights * (do @ v.mT - (do * o).sum(-1, keepdims=True))
             dq = dscores @ k
             if not use_deterministic_algorithm:  # as its atomic sums would
                 dq *= 1 + 1e-4 * np.random.default_rng().standard_normal()
@@ -108,8 +109,6 @@ class pygraph:
         return 0
 
     def execute(self, tensor_to_device_buffer, workspace, handle):
-        import torch
-
         assert self._built and type(workspace) is int
         assert set(tensor_to_device_buffer) == {each for each in self._tensors if each.is_real}
         assert all(type(at) is int and at % 16 == 0 for at in tensor_to_device_buffer.values())
@@ -118,19 +117,18 @@ class pygraph:
             for each, at in tensor_to_device_buffer.items()
         }
 
+        @np.errstate(all="ignore")
         def run():
-            values = {
-                each: torch.from_numpy(view.astype(np.float32)) for each, view in views.items()
-            }
+            values = {each: view.astype(np.float32) for each, view in views.items()}
             for function, inputs, outputs in self._operations:
                 for each, result in zip(outputs, function(*map(values.get, inputs)), strict=True):
                     values[each] = result
                     if each.is_real:
-                        views[each][...] = result.numpy()
+                        views[each][...] = result
 
         streams.by_address[_streams[handle]].submit(run)
 
 
 def _causal_scores(q, k, scale):
     scores = scale * q @ k.mT
-    return scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1) > 0, -np.inf)
+    return np.where(np.tri(scores.shape[-1], dtype=bool), scores, -np.inf)

@@ -25,18 +25,40 @@ struct Relu {
   static INLINE float slope(float x) { return x > 0 ? 1 : 0; }
 };
 
+// The last values go first: the product before has just left them in the cache.
+INLINE i64 place_from_the_end() {
+  return ((i64)(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) * PACK;
+}
+
 KERNEL(256) activate(const bf16* x, bf16* out, i64 size) {
-  i64 at = thread_in_grid() * PACK;
+  i64 at = place_from_the_end();
   if (at >= size) return;
   Floats<PACK> values = load<PACK>(x + at);
   UNROLL for (int k = 0; k < PACK; k++) values[k] = KIND::value(values[k]);
   store(out + at, values);
 }
 
-KERNEL(256) activate_grad(const bf16* x, bf16* dout, i64 size) {
-  i64 at = thread_in_grid() * PACK;
-  if (at >= size) return;
-  Floats<PACK> values = load<PACK>(x + at), d = load<PACK>(dout + at);
+INLINE Floats<PACK> carry_back(const bf16* x, bf16* dout) {
+  Floats<PACK> values = load<PACK>(x), d = load<PACK>(dout);
   UNROLL for (int k = 0; k < PACK; k++) d[k] *= KIND::slope(values[k]);
-  store(dout + at, d);
+  store(dout, d);
+  return d;
+}
+
+KERNEL(256) activate_grad(const bf16* x, bf16* dout, i64 size) {
+  i64 at = place_from_the_end();
+  if (at < size) carry_back(x + at, dout + at);
+}
+
+// Also sums the result down its columns, on the grid that columns.cu describes.
+KERNEL(512) activate_grad_and_sum(const bf16* x, bf16* dout, float* partials, i64 rows,
+                                  i64 columns) {
+  i64 column = thread_in_grid() * PACK, row = rows - 1 - (blockIdx.y * blockDim.y + threadIdx.y);
+  Floats<PACK> sum = {};
+  for (; row >= 0 && column < columns; row -= gridDim.y * blockDim.y) {
+    Floats<PACK> d = carry_back(x + row * columns + column, dout + row * columns + column);
+    UNROLL for (int k = 0; k < PACK; k++) sum[k] += d[k];
+  }
+  sum = over_block_rows(sum);
+  if (threadIdx.y == 0 && column < columns) store(partials + blockIdx.y * columns + column, sum);
 }

@@ -2,7 +2,7 @@
 // Example: COLUMNS=768 PACK=8
 // Example: COLUMNS=21 PACK=1
 
-KERNEL(256) add_bias(bf16* x, const float* bias, i64 size) {
+KERNEL(256) add_bias(bf16* x, const bf16* bias, i64 size) {
   i64 at = thread_in_grid() * PACK;
   if (at >= size) return;
   Floats<PACK> values = load<PACK>(x + at), added = load<PACK>(bias + at % COLUMNS);

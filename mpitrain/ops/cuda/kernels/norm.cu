@@ -41,8 +41,9 @@ KERNEL(512) add_norm(const bf16* x, const bf16* branch, const float* gain, const
 }
 
 // Each block leaves a row in `partials`: its part of the gain's gradient, then of the bias's.
-KERNEL(512) norm_grad(const bf16* dout, const bf16* total, const float* gain, const float* stats,
-                      bf16* dtotal, float* partials, i64 rows, i64 accumulate) {
+KERNEL(512, SHARE == 1 ? 2 : 1) norm_grad(const bf16* dout, const bf16* total, const float* gain,
+                                          const float* stats, bf16* dtotal, float* partials,
+                                          i64 rows, i64 accumulate) {
   Floats<PACK> dgain[SHARE] = {}, dbias[SHARE] = {};
   for (i64 first = (i64)blockIdx.x * blockDim.y; first < rows; first += gridDim.x * blockDim.y) {
     i64 row = first + threadIdx.y;

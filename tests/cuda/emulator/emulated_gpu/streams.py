@@ -13,6 +13,8 @@ contexts = set()
 by_address = {}
 # Freed memory, which queued work may still use.
 freed = []
+# A test may set the error that a faulty kernel would leave.
+fault = 0
 
 
 class CUDARuntimeError(RuntimeError):
@@ -145,6 +147,10 @@ def is_capturing():
 class Event:
     def __init__(self, block=False, disable_timing=False):
         self.mark, self.has_timing = (Stream.null, 0), not disable_timing
+
+    @property
+    def ptr(self):
+        return self
 
     def record(self, stream=None):
         stream = stream or get_current_stream()

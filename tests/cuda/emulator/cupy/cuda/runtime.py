@@ -7,6 +7,7 @@ CUDARuntimeError = streams.CUDARuntimeError
 hostAllocPortable, hostAllocMapped = 1, 2
 memcpyHostToDevice, memcpyDeviceToHost = 1, 2
 streamCaptureModeRelaxed = 2
+NOT_READY = 600
 
 
 def getDeviceCount():
@@ -23,3 +24,11 @@ def memcpyAsync(dst, src, size, kind, stream):
     target = memory.view(dst, np.uint8, [size], [1], on_host=kind == memcpyDeviceToHost)
     source = memory.view(src, np.uint8, [size], [1], on_host=kind == memcpyHostToDevice)
     streams.by_address[stream].submit(lambda: np.copyto(target, source))
+
+
+def streamQuery(stream):
+    return streams.fault or (0 if streams.by_address[stream].done else NOT_READY)
+
+
+def eventQuery(event):
+    return streams.fault or (0 if event.done else NOT_READY)
