@@ -1,12 +1,15 @@
 """What the trainer needs of a model."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from mpitrain.config import Table
+import pydantic
+
+from mpitrain.config import KeyProblem, Table
 from mpitrain.data.base import Batch, Dataset
 from mpitrain.ops import Array, Ops
 from mpitrain.parameters import Parameters
+from mpitrain.weights import open_weights
 
 
 class Model(ABC):
@@ -18,9 +21,12 @@ class Model(ABC):
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
-        self.parameters = Parameters(ops)
+        self.parameters = self._new_parameters()
         # Flat float32 state that is averaged over the ranks but has no gradient.
         self.buffers: Array = ops.zeros(0)
+
+    def _new_parameters(self) -> Parameters:
+        return Parameters(self.ops)
 
     @property
     def params(self) -> Array:
@@ -37,6 +43,10 @@ class Model(ABC):
     def named_buffers(self) -> dict[str, Array]:
         return {}
 
+    def named_arrays(self) -> dict[str, Array]:
+        """Views of all that a stored model holds."""
+        return self.parameters.named() | self.named_buffers()
+
     @abstractmethod
     def loss_and_grad(self, batch: Batch) -> Array:
         """Overwrite `grads`, and return the mean loss as an array of one value."""
@@ -50,6 +60,22 @@ class ModelConfig(Table):
     """The `[model]` table. Each kind adds its keys."""
 
     kind: str
+    # A stored model to start from.
+    weights: str | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_keys_from_weights(cls, values: Any) -> Any:
+        """Keys left out come from the weights. A resolved job has them all, and opens nothing."""
+        if not (isinstance(values, dict) and isinstance(values.get("weights"), str)):
+            return values
+        fields = cls.model_fields.items()
+        if all(key in values or field.default is None for key, field in fields):
+            return values
+        stored = open_weights(values["weights"]).model
+        if stored.get("kind") != (kind := values.get("kind", cls.model_fields["kind"].default)):
+            raise KeyProblem("kind", f"is {kind!r}, but {stored.get('kind')!r} in model.weights")
+        return stored | values
 
     @property
     def window(self) -> int | None:

@@ -1,7 +1,7 @@
 """One rank's model, optimizer and data: what an inner step is made of."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,13 +14,26 @@ from mpitrain.models import Model
 from mpitrain.ops import Array, Ops
 from mpitrain.ops.base import IGNORED
 from mpitrain.ops.elementwise import add_scaled, divide
+from mpitrain.weights import Weights, open_weights
+
+
+def build_model(job: Job, data: Dataset, ops: Ops, batch: int) -> tuple[Model, Weights | None]:
+    """The job's model, not yet initialised, and its `model.weights`, which are known to fit it."""
+    if job.model.weights is None:
+        return job.model.build(ops, data, batch), None
+    weights = open_weights(job.model.weights)
+    weights.check_table(job.model.model_dump())
+    weights.adopt(data)
+    model = job.model.build(ops, data, batch)
+    weights.check_shapes({name: view.shape for name, view in model.named_arrays().items()})
+    return model, weights
 
 
 class Learner:
     def __init__(self, job: Job, data: Dataset, ops: Ops, world: World) -> None:
         self.job, self.data, self.ops, self.world = job, data, ops, world
         train = job.train
-        self.model = job.model.build(ops, data, train.batch)
+        self.model, self._weights = build_model(job, data, ops, train.batch)
         self.optimizer = OPTIMIZERS[job.inner.kind](job.inner, self.model.parameters)
         self.loss = ops.zeros(1)
 
@@ -37,7 +50,10 @@ class Learner:
 
     def reset(self) -> None:
         """Go to where training starts."""
-        self.model.initialize(self.job.seed)
+        if self._weights:
+            self._weights.load_into(self.model)
+        else:
+            self.model.initialize(self.job.seed)
         for array in self.optimizer.state.values():
             array.fill(0)
 
@@ -91,12 +107,24 @@ class Learner:
 
 def validate(model: Model, data: Dataset, world: World, batch: int) -> dict[str, float]:
     """The means over all held-out targets of the model's measures. Collective."""
+    sums = measure(model, data.validation(world.rank, world.size, batch))
+    means, _ = means_over_ranks(sums, world)
+    return {f"val_{name}": mean for name, mean in means.items()}
+
+
+def measure(model: Model, batches: Iterable[Batch]) -> Counter[str]:
+    """The sums of the model's measures, and the number of `targets`."""
     sums: Counter[str] = Counter()
-    for host in data.validation(world.rank, world.size, batch):
+    for host in batches:
         sums.update(model.evaluate(Batch(*map(model.ops.xp.asarray, host))))
         sums["targets"] += int(np.count_nonzero(host.targets != IGNORED))
+    return sums
+
+
+def means_over_ranks(sums: Counter[str], world: World) -> tuple[dict[str, float], int]:
+    """Each measure's mean, and how many targets that covers. Collective."""
     total: Counter[str] = Counter()
     for theirs in world.gather(sums, "the other ranks' validation"):
         total.update(theirs)
-    targets = total.pop("targets")
-    return {f"val_{name}": value / targets for name, value in total.items()}
+    targets = total.pop("targets", 0)
+    return {name: value / targets for name, value in total.items()}, targets

@@ -1,19 +1,26 @@
-"""`model.h5`: a trained model, with the job that describes it."""
+"""Writes `model.h5`: a trained model, with all that is needed to use it when its data is gone."""
 
 import hashlib
 from pathlib import Path
 
+import numpy as np
+
+from mpitrain.data import Dataset
 from mpitrain.files import create_hdf5
 from mpitrain.job import Job
 from mpitrain.models import Model
+from mpitrain.weights.model_h5 import KIND, VERSION
 
-VERSION = 1
 
-
-def save(path: Path, model: Model, job: Job, classes: int) -> None:
+def save(path: Path, model: Model, job: Job, data: Dataset) -> None:
     groups = {"params": model.parameters.named(), "buffers": model.named_buffers()}
-    with create_hdf5(path, "model", VERSION) as file:
-        file.attrs.update(job=job.toml(), classes=classes)
+    with create_hdf5(path, KIND, VERSION) as file:
+        if isinstance(data, int):
+            file.attrs.update(job=job.toml(), classes=data, input_shape=())
+        else:
+            file.attrs.update(job=job.toml(), classes=data.classes, input_shape=data.shape)
+            if data.tokenizer:
+                file["tokenizer"] = np.frombuffer(data.tokenizer.definition.encode(), np.uint8)
         for group, arrays in groups.items():
             for name, array in arrays.items():
                 file[f"{group}/{name}"] = model.ops.to_host(array)

@@ -1,27 +1,101 @@
 """Generates text from a trained GPT."""
 
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
+from mpitrain.data import Dataset
+from mpitrain.data.tokenizer import BYTES, Tokenizer
+from mpitrain.decoding import Decoder
+from mpitrain.errors import Diverged, Failure
+from mpitrain.models import Model
 from mpitrain.models.gpt import GPT
 
-
-def generate(model: GPT, prompt: list[int], count: int, temperature: float, seed: int) -> list[int]:
-    """`count` tokens that follow `prompt`."""
-    single = GPT(model.config, model.ops, model.vocabulary, batch=1)
-    single.params[...] = model.params
-    random, tokens = np.random.default_rng(seed), list(prompt)
-    window = np.zeros(model.config.context, np.int32)
-    for _ in range(count):
-        recent = tokens[-len(window) :]
-        window[: len(recent)] = recent
-        row = single.forward(model.ops.xp.asarray(window))[len(recent) - 1]
-        logits = model.ops.to_host(row)[: model.vocabulary].astype(np.float64)
-        tokens.append(int(np.argmax(logits / temperature + random.gumbel(size=len(logits)))))
-    return tokens[len(prompt) :]
+# A run's summary reads at most this many parameters for its sample: about a second of one core.
+_SUMMARY_BUDGET = 4e9
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def short_sample(model: object, data: object, seed: int) -> str | None:
-    """A few lines for a run's summary, if the model is one of text."""
-    if not isinstance(model, GPT):
+class Choice(NamedTuple):
+    """How to pick a token from its logits. A temperature of 0 takes the likeliest."""
+
+    temperature: float = 0.8
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def pick(self, logits: np.ndarray, random: np.random.Generator) -> int:
+        if not np.isfinite(best := logits.max()):
+            raise Diverged("the model's logits are not finite")
+        if self.temperature == 0:
+            return int(logits.argmax())
+        with np.errstate(over="ignore"):
+            odds = np.exp((logits - best) / self.temperature)
+        if self.top_k and self.top_k < len(odds):
+            odds[odds < np.partition(odds, -self.top_k)[-self.top_k]] = 0
+        if self.top_p < 1:
+            falling = np.sort(odds)[::-1]
+            totals = falling.cumsum()
+            odds[odds < falling[totals.searchsorted(self.top_p * totals[-1])]] = 0
+        totals = odds.cumsum()
+        return int(totals.searchsorted(random.random() * totals[-1], "right"))
+
+
+def generate(
+    decoder: Decoder, prompt: Sequence[int], choice: Choice, random: np.random.Generator
+) -> Iterator[int]:
+    """The tokens that follow `prompt`, without end.
+
+    Cached keys are tied to their positions, so a full context starts again from its later half.
+    """
+    decoder.forget()
+    context = decoder.room
+    seen = list(prompt[-context:])
+    logits = decoder.feed(seen)
+    while True:
+        seen.append(choice.pick(logits, random))
+        yield seen[-1]
+        if decoder.room:
+            logits = decoder.feed(seen[-1:])
+        else:
+            decoder.forget()
+            logits = decoder.feed(seen := seen[-max(1, context // 2) :])
+
+
+def opening(tokenizer: Tokenizer, prompt: str = "") -> list[int]:
+    """The prompt's tokens. Without one, a sample starts on a new line."""
+    return tokenizer.encode(prompt or "\n") or tokenizer.between or [0]
+
+
+def as_text(tokens: Iterable[int], tokenizer: Tokenizer, prompt: Sequence[int]) -> Iterator[str]:
+    """Text as soon as its characters are whole, up to the end of the document."""
+    # A token's spelling can depend on those before it, as with the space between two words.
+    earlier, waiting = list(prompt[-_LONGEST_CHARACTER:]), []
+
+    def new_text() -> str:
+        return tokenizer.decode(earlier + waiting)[len(tokenizer.decode(earlier)) :]
+
+    for token in itertools.takewhile(lambda token: token != tokenizer.separator_id, tokens):
+        waiting.append(token)
+        text = new_text()
+        if not text.endswith("\ufffd") or len(waiting) > 4 * _LONGEST_CHARACTER:
+            # A model can produce any byte, and a terminal would obey some of them.
+            yield _CONTROLS.sub(" ", text)
+            earlier, waiting = waiting, []
+    yield _CONTROLS.sub(" ", new_text())
+
+
+def short_sample(model: Model, data: Dataset, seed: int) -> str | None:
+    """A few lines for a run's summary, if the model is a GPT and its tokens can be spelled."""
+    if not (isinstance(model, GPT) and (tokenizer := data.tokenizer)):
         return None
-    return bytes(generate(model, [ord("\n")], 240, 0.8, seed)).decode(errors="replace").strip()
+    count = min(240 if tokenizer is BYTES else 60, max(8, int(_SUMMARY_BUDGET / model.params.size)))
+    try:
+        prompt = opening(tokenizer)
+        tokens = generate(Decoder(model), prompt, Choice(), np.random.default_rng(seed))
+        return "".join(as_text(itertools.islice(tokens, count), tokenizer, prompt)).strip()
+    except Failure:  # which must not cost a finished run its summary
+        return None

@@ -47,8 +47,12 @@ class Text(Dataset):
             self._score_span(held_out, 0, len(held_out))
 
     @property
+    def validation_targets(self) -> int:
+        return int((self._ends - self._starts - 1).sum())
+
+    @property
     def description(self) -> str:
-        scored = int((self._ends - self._starts - 1).sum())
+        scored = self.validation_targets
         kind = self.tokenizer or f"a vocabulary of {self.classes:,}"
         return f"{len(self.tokens):,} tokens ({kind}), and {scored:,} targets to validate on"
 

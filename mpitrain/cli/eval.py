@@ -1,0 +1,40 @@
+"""mpitrain eval"""
+
+import argparse
+import json
+from pathlib import Path
+
+from mpitrain.cli import options, stored_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, options.positive
+    stored_model.add_model(parser)
+    add("--data", type=Path, metavar="PATH", help="score this, not what the run held out")
+    add("--most-tokens", type=positive, metavar="N", help="score about N, spread through the text")
+    add("--context", type=positive, metavar="N", help="tokens in a window (the model's own)")
+    add("--batch", type=positive, metavar="N", help="examples at a time on each rank")
+    add("--code", type=Path, metavar="FILE", help="the Python file of a model of your own")
+    add("--json", action="store_true", help="print one JSON object")
+    stored_model.add_device(parser)
+    options.add_ranks(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mpitrain.comm.world import everyone
+    from mpitrain.evaluation import Request, evaluate
+
+    world = everyone()
+    with world.together():
+        weights = stored_model.open_model(arguments)
+    request = Request(*(getattr(arguments, name) for name in Request._fields))
+    measures = evaluate(weights, request, world, quiet=arguments.json)
+    if world.rank > 0:
+        return
+    if arguments.json:
+        print(json.dumps(measures))
+        return
+    for name, value in measures.items():
+        print(
+            f"{name.replace('_', ' '):<14}", f"{value:,}" if name == "targets" else f"{value:.4f}"
+        )

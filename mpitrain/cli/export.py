@@ -1,0 +1,33 @@
+"""mpitrain export"""
+
+import argparse
+from pathlib import Path
+
+from mpitrain.cli import stored_model
+from mpitrain.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    stored_model.add_model(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        help="a new .safetensors file, or a new folder, which `transformers` loads if the model's "
+        "style is gpt2 (MODEL/export)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mpitrain.weights import export
+
+    weights = stored_model.open_model(arguments)
+    if not (arguments.out or Path(arguments.model).is_dir()):
+        raise InputError(f"{arguments.model} is not a folder to write in: give --out")
+    out = arguments.out or Path(arguments.model, "export")
+    if not export(weights, out):
+        print(f"Wrote {out} under mpitrain's names; `transformers` loads only a gpt2-style folder")
+    elif weights.tokenizer:
+        print(f"Wrote {out}, which `transformers` loads")
+    else:
+        print(f"Wrote {out}, which `transformers` loads; it has no tokenizer without --tokenizer")

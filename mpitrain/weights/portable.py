@@ -1,0 +1,44 @@
+"""Any model as one safetensors file, under mpitrain's names, with its description as metadata."""
+
+import json
+from pathlib import Path
+
+from mpitrain.data.tokenizer import from_definition
+from mpitrain.errors import InputError
+from mpitrain.files import require_known_version
+from mpitrain.weights.base import Weights
+from mpitrain.weights.tensor_files import TensorFile, write_tensors
+
+KEY, VERSION = "mpitrain", 1
+
+
+def write(weights: Weights, path: Path) -> None:
+    description = {
+        "version": VERSION,
+        "model": weights.model,
+        "classes": weights.classes,
+        "input_shape": weights.input_shape,
+    }
+    # "pt" says that matrices are [outputs, inputs], and PyTorch's loaders ask for it.
+    metadata = {"format": "pt", KEY: json.dumps(description)}
+    if weights.tokenizer:
+        metadata["tokenizer"] = weights.tokenizer.definition
+    write_tensors(path, dict(weights.arrays()), metadata)
+
+
+def read(file: TensorFile) -> Weights:
+    definition = file.metadata.get("tokenizer")
+    try:
+        description = json.loads(file.metadata[KEY])
+        require_known_version(file.path, "weights", description["version"], VERSION)
+        return Weights(
+            source=str(file.path),
+            job={"model": dict(description["model"])},
+            classes=int(description["classes"]),
+            input_shape=tuple(description["input_shape"]),
+            shapes=file.shapes,
+            read_arrays=lambda: ((name, file.read(name)) for name in file.shapes),
+            read_tokenizer=lambda: from_definition(definition, file.path) if definition else None,
+        )
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"the metadata of {file.path} is damaged: {error!r}") from error
