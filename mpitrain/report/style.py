@@ -9,8 +9,9 @@ Text is drawn as it is, never as mathtext, and neither pyplot nor the user's set
 """
 
 import io
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from mpitrain.errors import InputError, needs_extra
 with needs_extra("plot"):
     import matplotlib.style
     from matplotlib import ticker
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.rcsetup import cycler
 
@@ -31,6 +34,7 @@ BLUE, VERMILION, GREEN, PURPLE = "#0072b2", "#d55e00", "#009e73", "#cc79a7"
 ORANGE, SKY, BLACK, GREY = "#e69f00", "#56b4e9", "#222222", "#8c8c8c"
 COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK)
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
+_TIME_UNITS = ((86400, "days"), (3600, "hours"), (60, "minutes"), (1, "seconds"))
 
 _SETTINGS = {
     "axes.axisbelow": True,
@@ -48,6 +52,7 @@ _SETTINGS = {
     "lines.markersize": 4.5,
     "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "savefig.dpi": 200,
+    "svg.fonttype": "none",  # text stays text, in any script that the viewer has a font for
     "svg.hashsalt": "mpitrain",
     "text.parse_math": False,
 }
@@ -68,6 +73,36 @@ def line(index: int) -> dict[str, Any]:
     """Keywords for the line at `index`, so that many can be told apart."""
     turn, colour = divmod(index, len(COLOURS))
     return {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
+
+
+def label(text: str, longest: int = 40) -> str:
+    """A user's text, short enough for a figure and free of what no file format can hold."""
+    text = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def legend(axes: Axes, lines: Sequence[Artist]) -> None:
+    """Name the lines below the plot, where they cover nothing. The figure grows to hold them."""
+    drawing, names = axes.figure, [str(line.get_label()) for line in lines]
+    assert isinstance(drawing, Figure)
+    width, height = drawing.get_size_inches()
+    entry_inches = 0.55 + 0.075 * max(map(len, names), default=0)
+    columns = max(1, min(len(names), int(width / entry_inches)))
+    drawing.set_size_inches(width, height + 0.19 * (math.ceil(len(names) / columns) - 1))
+    key = drawing.legend(lines, ["-"] * len(names), loc="outside lower center", ncols=columns)
+    for text, name in zip(key.get_texts(), names, strict=True):
+        text.set_text(name)  # given directly, one that starts with an underscore may be dropped
+
+
+def time_axis(axes: Axes) -> None:
+    """Label an x axis of seconds in a unit that suits its length."""
+    end = axes.get_xlim()[1]
+    unit, name = next(pair for pair in _TIME_UNITS if end > 5 * pair[0] or pair[0] == 1)
+    ticks = unit * ticker.MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, end / unit)
+    axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
+    axes.xaxis.set_major_formatter(lambda seconds, _: f"{seconds / unit:g}")
+    axes.set_xlabel(f"training time ({name})")
 
 
 def render(drawing: Figure, kind: str) -> bytes:

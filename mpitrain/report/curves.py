@@ -1,0 +1,135 @@
+"""Measures against steps or time, with a line for each run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from mpitrain.report import style
+from mpitrain.report.plate import Plate
+from mpitrain.report.runs import Run, Series
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Along = Literal["step", "seconds"]
+
+MOST_POINTS = 150
+MOST_MARKS = 30
+# The loss of this first share of the steps may leave the top of the plot.
+OPENING = 0.05
+
+# Each measure of the rounds: the label of its axis, and how to read it.
+_DIAGNOSTICS = {
+    "gap": (
+        "staleness gap Λ",
+        "How far the model moved while a mean was in flight. A stale update is divided by this.",
+    ),
+    "clipped": (
+        "clipped share",
+        "The share of coordinates at which the outer momentum was beyond outer.clip.",
+    ),
+    "spread": (
+        "spread of the ranks",
+        "A parameter's standard deviation across the ranks, from a sample of parameters.",
+    ),
+    "lr": ("inner learning rate", "The schedule, as it was followed."),
+}
+
+
+def loss_plates(runs: Sequence[Run]) -> Iterator[Plate]:
+    if not any("loss" in run.series for run in runs):
+        return
+    marks = "Lines are the training loss, averaged over nearby steps. Dots are the validation loss."
+    yield _loss(runs, "step", "loss-by-step", marks)
+    yield _loss(runs, "seconds", "loss-by-time", "The same against time spent on steps and rounds.")
+    for measure in sorted({name for run in runs for name in run.validation()} - {"val_loss"}):
+        title = measure.replace("val_", "validation ", 1)
+        with style.figure() as figure:
+            axes = figure.subplots()
+            for index, run in enumerate(runs):
+                if (points := _validations(run, measure)) is not None:
+                    axes.plot(points.step, points.value, marker="o", **_look(index, run))
+            _finish(axes, "step", title)
+        yield Plate(title, figure, "A finished run's last dot is the merged model's.")
+
+
+def diagnostic_plates(runs: Sequence[Run]) -> Iterator[Plate]:
+    for measure, (label, caption) in _DIAGNOSTICS.items():
+        if not any(measure in run.series for run in runs):
+            continue
+        with style.figure(5.5, 2.6) as figure:
+            axes = figure.subplots()
+            _draw_lines(axes, runs, measure, "step")
+            # From the least that the measure can be, and never so tight that rounding shows.
+            least = 1 if measure == "gap" else 0
+            span = max(axes.dataLim.y1 - least, 0.01 if measure in ("gap", "clipped") else 1e-6)
+            axes.set_ylim(least - 0.03 * span, least + 1.08 * span)
+            if measure == "clipped":
+                axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+            _finish(axes, "step", label)
+        yield Plate(measure, figure, caption)
+
+
+def smoothed(series: Series, points: int = MOST_POINTS) -> Series:
+    """The means of equally many neighbours each, so that no spike goes missing."""
+    length = len(series.step)
+    starts = np.arange(0, length, math.ceil(length / points))
+    counts = np.diff(starts, append=length)
+    return Series(*(np.add.reduceat(column, starts) / counts for column in series))
+
+
+def _loss(runs: Sequence[Run], along: Along, name: str, caption: str) -> Plate:
+    with style.figure() as figure:
+        axes = figure.subplots()
+        _draw_lines(axes, runs, "loss", along)
+        shown, opening = [], OPENING * max(run.steps for run in runs)
+        for index, run in enumerate(runs):
+            if "loss" in run.series:
+                line = smoothed(run.series["loss"])
+                shown += [*line.value[line.step >= opening], line.value[-1]]
+            if (points := _validations(run, "val_loss")) is not None:
+                colour = style.line(index)["color"]
+                axes.plot(getattr(points, along), points.value, "o", color=colour, mec="white")
+                shown += [*points.value[points.step >= opening], points.value[-1]]
+        low, high = axes.dataLim.y0, max(filter(math.isfinite, shown), default=-math.inf)
+        if high > low:
+            axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+        _finish(axes, along, "loss")
+    return Plate(name, figure, caption)
+
+
+def _validations(run: Run, measure: str) -> Series | None:
+    """Those made along the way, with the merged model's at the end."""
+    rows = list(zip(*run.series.get(measure, ()), strict=True))
+    if measure in run.summary and run.steps:
+        end = (run.steps, run.series["loss"].seconds[-1], run.summary[measure])
+        rows = [*(row for row in rows if row[0] < run.steps), end]
+    return Series(*np.array(rows[:: -math.ceil(len(rows) / MOST_MARKS)]).T) if rows else None
+
+
+def _look(index: int, run: Run) -> dict[str, str]:
+    return style.line(index) | {"label": style.label(run.name)}
+
+
+def _draw_lines(axes: "Axes", runs: Sequence[Run], measure: str, along: Along) -> None:
+    for index, run in enumerate(runs):
+        if measure in run.series:
+            line = smoothed(run.series[measure])
+            marker = "." if len(line.value) == 1 else ""
+            axes.plot(getattr(line, along), line.value, marker=marker, **_look(index, run))
+
+
+def _finish(axes: "Axes", along: Along, label: str) -> None:
+    axes.set_xlim(left=0)
+    axes.set_ylabel(style.label(label))
+    if along == "step":
+        axes.set_xlabel("step")
+        axes.locator_params("x", integer=True, nbins=7)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+    else:
+        style.time_axis(axes)
+    # Matplotlib calls a line without a label `_child3`, and a run's name may start with `_` too.
+    lines = [line for line in axes.lines if not str(line.get_label()).startswith("_child")]
+    style.legend(axes, lines)

@@ -1,0 +1,103 @@
+"""Writes the report: one page that needs no other file, and its figures as files beside it."""
+
+import base64
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from mpitrain import __version__, files
+from mpitrain.errors import InputError, needs_extra
+
+with needs_extra("plot"):
+    import jinja2
+
+    from mpitrain.report import curves, style, tables, words
+    from mpitrain.report.folders import read_folders
+    from mpitrain.report.plate import Plate
+    from mpitrain.report.timeline import timeline_plate
+    from mpitrain.report.tunings import tuning_plates
+
+PIXELS_PER_INCH = 96
+
+
+class Picture(NamedTuple):
+    """A plate as the page holds it."""
+
+    name: str
+    caption: str
+    source: str
+    width: int
+    links: dict[str, str]
+
+
+def write_report(
+    folders: Iterable[Path | str], out: Path | str, formats: Sequence[str] = ("pdf", "svg")
+) -> Path:
+    """Report on the runs and tunings in `folders`, and return the page's path.
+
+    `out` is the page, or else a folder to put report.html in. Figures are written in `formats`.
+    """
+    page = Path(out)
+    if page.suffix.lower() not in (".html", ".htm"):
+        page /= "report.html"
+    if unknown := set(formats) - set(style.FORMATS):
+        raise InputError(f"figures can be {', '.join(style.FORMATS)}, but not {unknown.pop()}")
+    runs, tunings = read_folders([Path(folder) for folder in folders])
+    gallery = _Gallery(page.with_name(f"{page.stem}-figures"), formats)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    text = environment.get_template("page.jinja").render(
+        runs=runs,
+        tunings=[(tuning, gallery.hang(tuning_plates(tuning))) for tuning in tunings],
+        losses=gallery.hang(curves.loss_plates(runs)),
+        diagnostics=gallery.hang(curves.diagnostic_plates(runs)),
+        timelines=[gallery.hang(filter(None, [timeline_plate(run)])) for run in runs],
+        line=style.line,
+        tables=tables,
+        words=words,
+        version=__version__,
+        now=datetime.now(UTC),
+    )
+    files.write_text(page, text.encode(errors="replace").decode())  # JSON allows half a character
+    return page
+
+
+class _Gallery:
+    """Writes each figure's files under a name of its own."""
+
+    def __init__(self, folder: Path, formats: Sequence[str]) -> None:
+        self._folder, self._formats, self._taken = folder, formats, set[str]()
+        with files.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def hang(self, plates: Iterable[Plate]) -> list[Picture]:
+        return [self._picture(plate) for plate in plates]
+
+    def _picture(self, plate: Plate) -> Picture:
+        svg, stem, links = style.render(plate.figure, "svg"), self._stem(plate.name), {}
+        plate.figure.set_layout_engine("none")  # it is laid out now, and that is half the work
+        for kind in self._formats:
+            with files.replacing(path := self._folder / f"{stem}.{kind}") as aside:
+                aside.write_bytes(svg if kind == "svg" else style.render(plate.figure, kind))
+            links[kind] = quote(bytes(path.relative_to(self._folder.parent)))
+        # A browser runs no script in an image, and fetches nothing for it.
+        source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        width = round(PIXELS_PER_INCH * plate.figure.get_figwidth())
+        return Picture(plate.name, plate.caption, source, width, links)
+
+    def _stem(self, name: str) -> str:
+        """Safe in LaTeX, in a shell, and where letter case is ignored."""
+        stem = plain = re.sub(r"[^a-z0-9]+", "-", name.lower())[:120].strip("-")
+        number = 1
+        while stem in self._taken:
+            stem = f"{plain}-{(number := number + 1)}"
+        self._taken.add(stem)
+        return stem

@@ -1,0 +1,110 @@
+"""Where each rank's time went: computing, waiting, and with a transfer in flight."""
+
+import math
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.patches import Patch
+
+from mpitrain.report import style
+from mpitrain.report.plate import Plate
+from mpitrain.report.runs import Run, Timings
+
+COMPUTE, TRANSFER, WAIT = "#9ccbe8", style.GREEN, style.VERMILION
+# These rules start a transfer at a round's end and wait for it there.
+BLOCKING = ("sync", "local", "slowmo", "diloco")
+CLOSE_UP_INTERVALS = 6
+MOST_COLUMNS = 120
+
+_CAPTION = (
+    "Left: a few intervals from the middle of the run, each drawn from its totals, with the ranks "
+    "lined up at the start. Centre: waiting all through the run. Right: each rank's totals. "
+    "A transfer costs nothing while it lies under compute; a rank that alone never waits is the "
+    "slow one."
+)
+
+
+def timeline_plate(run: Run) -> Plate | None:
+    if (timings := run.timings) is None:
+        return None
+    ranks = timings.compute.shape[1]
+    with style.figure(7.5, min(1.5 + 0.3 * ranks, 2.6 + 0.08 * ranks, 7)) as figure:
+        close, through, totals = figure.subplots(1, 3, sharey=True, width_ratios=(5, 4, 2))
+        _close_up(close, timings, blocking=run.settings.get("outer.kind") in BLOCKING)
+        _waiting_through_the_run(through, timings)
+        _totals(totals, timings)
+        for axes in (close, through, totals):
+            axes.grid(False)
+            axes.spines["left"].set_visible(False)
+            axes.tick_params(left=False)
+        close.set(ylim=(ranks - 0.5, -0.5), ylabel="rank")
+        close.locator_params("y", integer=True, nbins=16, steps=[1, 2, 4, 8], min_n_ticks=1)
+        colours = {"compute": COMPUTE, "waiting": WAIT, "transfer in flight": TRANSFER}
+        style.legend(close, [Patch(color=colour, label=name) for name, colour in colours.items()])
+    return Plate(f"timeline {run.name}", figure, _CAPTION)
+
+
+def _close_up(axes: Axes, timings: Timings, blocking: bool) -> None:
+    first = max(0, (len(timings.step) - CLOSE_UP_INTERVALS) // 2)
+    window = slice(first, first + CLOSE_UP_INTERVALS)
+    compute, transfer, wait = (np.nan_to_num(part[window]) for part in timings[2:])
+    length = compute + wait
+    start, transfer = length.cumsum(0) - length, np.minimum(transfer, length)
+    _lanes(axes, start, compute, wait, start + blocking * (length - transfer), transfer)
+    since = timings.step[first - 1] if first else 0
+    axes.set_title(f"steps {since + 1:,.0f} to {timings.step[window][-1]:,.0f}")
+    axes.set(xlim=(0, length.sum(0).max() or 1), xlabel="seconds")
+    axes.locator_params("x", nbins=5)
+
+
+def _totals(axes: Axes, timings: Timings) -> None:
+    compute, transfer, wait = (np.nansum(part, 0, np.float64)[None] for part in timings[2:])
+    percent = 100 / np.maximum(compute + wait, 1e-9)
+    zero, transfer = np.zeros_like(percent), np.minimum(percent * transfer, 100)
+    _lanes(axes, zero, percent * compute, percent * wait, zero, transfer)
+    axes.set(xlim=(0, 100), xticks=(0, 50, 100), xlabel="% of the time", title="in all")
+
+
+def _lanes(
+    axes: Axes,
+    start: np.ndarray,
+    compute: np.ndarray,
+    wait: np.ndarray,
+    transfer_start: np.ndarray,
+    transfer: np.ndarray,
+) -> None:
+    """A lane for each rank, from arrays of [interval, rank]."""
+    rank = np.broadcast_to(np.arange(start.shape[1]), start.shape)
+    for left, width, top, bottom, colour in [
+        (start, compute, -0.42, 0.16, COMPUTE),
+        (start + compute, wait, -0.42, 0.16, WAIT),
+        (transfer_start, transfer, 0.2, 0.36, TRANSFER),
+    ]:
+        xs = np.stack([left, left + width, left + width, left], -1)
+        ys = rank[..., None] + np.array([top, top, bottom, bottom])
+        corners = np.stack([xs, ys], -1).reshape(-1, 4, 2)
+        axes.add_collection(PolyCollection(list(corners), facecolor=colour, linewidth=0))
+    if len(start) > 1:
+        axes.vlines(start[1:], rank[1:] - 0.42, rank[1:] + 0.36, color="white", linewidth=1)
+
+
+def _waiting_through_the_run(axes: Axes, timings: Timings) -> None:
+    count = len(timings.step)
+    starts = np.arange(0, count, math.ceil(count / MOST_COLUMNS))
+    compute, wait = (np.add.reduceat(part, starts) for part in (timings.compute, timings.wait))
+    percent = 100 * wait / np.maximum(compute + wait, 1e-9)
+    edges = np.concatenate([[0], timings.step[starts[1:] - 1], timings.step[-1:]])
+    mesh = axes.pcolormesh(
+        edges,
+        np.arange(percent.shape[1] + 1) - 0.5,
+        percent.T,
+        cmap=LinearSegmentedColormap.from_list("wait", ["#f3f6f8", WAIT, "#5c2300"]),
+        norm=Normalize(0, 100),  # the same in every run, so that two can be compared by eye
+        rasterized=True,
+    )
+    axes.figure.colorbar(mesh, ax=axes, ticks=(0, 50, 100), aspect=25, pad=0.03)
+    axes.set(xlabel="step", title="waiting, % of the time")
+    axes.locator_params("x", integer=True, nbins=3)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
