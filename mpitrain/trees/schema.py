@@ -68,11 +68,12 @@ def _declared(table: Table, categorical: Any) -> set[int]:
 
 def _presets(table: Table, directions: Any) -> tuple[list[int], dict[int, tuple[str, ...]]]:
     """Each column's state, and the orders that were given for categories."""
-    states, orders = [UNDECIDED] * len(table.names), {}
+    states = [UNDECIDED] * len(table.names)
+    orders: dict[int, tuple[str, ...]] = {}
     if directions is None:
         return states, orders
     if not hasattr(directions, "items"):  # a dict or a Series has names
-        count = len(directions) if np.iterable(directions) else 0
+        count = len(directions) if hasattr(directions, "__len__") else 0
         if count != len(states):
             raise InputError(f"directions has {count} entries for {len(states)} columns")
         directions = dict(enumerate(directions))
