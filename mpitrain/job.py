@@ -70,7 +70,12 @@ class Job(Table):
         return self.model_dump(exclude_none=True)
 
     def toml(self) -> str:
-        return tomli_w.dumps(self.tables())
+        return as_toml(self.tables())
+
+
+def as_toml(tables: dict[str, Any]) -> str:
+    # A search follows the order of its keys, and the writer would move sub-tables to the end.
+    return tomli_w.dumps(tables | ({"tune": flatten(tables["tune"])} if "tune" in tables else {}))
 
 
 def flatten(tables: dict[str, Any]) -> dict[str, Any]:

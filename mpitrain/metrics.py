@@ -10,20 +10,23 @@ from mpitrain.files import writing
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     """The records so far, of a run that may still be writing."""
-    return (record for record, _ in _records_and_lengths(path))
+    return (record for record, _ in _records_and_ends(path))
 
 
-def _records_and_lengths(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def _records_and_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each whole record, and where it ends. A line that a crash tore is passed over."""
     if not path.exists():
         return
     with path.open("rb") as file:
+        end = 0
         for line in file:
+            end += len(line)
             try:
                 record = json.loads(line)
             except ValueError:
-                return
-            if line.endswith(b"\n"):
-                yield record, len(line)
+                continue
+            if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                yield record, end
 
 
 class MetricsLog:
@@ -31,14 +34,16 @@ class MetricsLog:
 
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path
-        kept = sum(n for record, n in _records_and_lengths(path) if record["step"] <= steps)
         with writing(path):
-            self._file = path.open("ab", buffering=0)
-            self._file.truncate(kept)
+            ends = (end for record, end in _records_and_ends(path) if record["step"] <= steps)
+            self._file = path.open("ab")
+            self._file.truncate(max(ends, default=0))
 
     def write(self, records: list[dict[str, Any]]) -> None:
         with writing(self._path):
             self._file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with writing(self._path):
+            self._file.close()

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines in a log."""
 
 import os
+import re
 import sys
 import time
 
@@ -42,3 +43,8 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
+
+
+def in_bytes(size: float) -> str:
+    """Such as "1.50 GB"."""
+    return re.sub(r"(?=[A-Za-z])", " ", tqdm.format_sizeof(size, "B"), count=1)

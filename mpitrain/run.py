@@ -102,7 +102,7 @@ class Run:
 
         def write() -> dict[str, Any]:
             result = summary.summarise(self.replica, self._hardware, totals, measures)
-            model_file.save(self._folder.model, model, self.job, self._learner.data.classes)
+            model_file.save(self._folder.model, model, self.job, self._learner.data)
             self._folder.write_summary(result)
             preempt.note_progress()
             return result

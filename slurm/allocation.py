@@ -24,7 +24,7 @@ def seconds_in(text: str) -> int | None:
 def seconds_until_stop() -> float:
     """How long a run may go on and still save before the job's time limit."""
     job = _job_id()
-    left = seconds_in(_ask("squeue", "-h", "-j", job, "-O", "TimeLeft").stdout) if job else None
+    left = seconds_in(ask("squeue", "-h", "-j", job, "-O", "TimeLeft").stdout) if job else None
     return math.inf if left is None else left - min(MARGIN_SECONDS, left / 4)
 
 
@@ -32,7 +32,7 @@ def requeue(progress: bool) -> str | None:
     """Put this batch job back in the queue if that could help, and say what was done."""
     if not (job := _job_id()):
         return None
-    facts = _ask("squeue", "-h", "-j", job, "-O", "State,BatchFlag")
+    facts = ask("squeue", "-h", "-j", job, "-O", "State,BatchFlag")
     if facts.returncode:
         return f"SLURM job {job} could not be requeued: {facts.stderr.strip()}"
     # A job that is ending was cancelled, or SLURM is requeueing it already.
@@ -40,7 +40,7 @@ def requeue(progress: bool) -> str | None:
         return None
     if not progress:
         return f"SLURM job {job} is not requeued, since this start saved no progress"
-    if (result := _ask("scontrol", "requeue", job)).returncode:
+    if (result := ask("scontrol", "requeue", job)).returncode:
         return f"SLURM job {job} could not be requeued: {result.stderr.strip()}"
     return f"SLURM job {job} is requeued"
 
@@ -52,7 +52,7 @@ def _job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def _ask(*command: str) -> "subprocess.CompletedProcess[str]":
+def ask(*command: str) -> "subprocess.CompletedProcess[str]":
     try:
         return subprocess.run(
             command,

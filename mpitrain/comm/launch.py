@@ -111,6 +111,8 @@ def supervise(command: Sequence[str], environment: dict[str, str]) -> int:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    if heard and callable(listener := handlers[signal.SIGUSR1]):
+        listener(signal.SIGUSR1, None)  # the ranks may have finished, and the caller has more to do
     # Each launcher has its own way to report a death by a signal.
     if heard and abs(process.returncode) % 128 == signal.SIGUSR1:
         raise Stopped("stopped by a signal as the ranks were starting; the same command carries on")

@@ -1,5 +1,8 @@
 """Loads the MPI library without starting it."""
 
+import re
+from pathlib import Path
+
 import mpi4py
 
 from mpitrain.errors import InputError
@@ -16,10 +19,22 @@ except (ImportError, RuntimeError) as error:
         "or on a single machine run `pip install mpich`"
     ) from error
 
-__all__ = ["MPI", "description"]
+__all__ = ["MPI", "allows_threads", "description", "path"]
 
 
 def description() -> str:
     """The library's name and version."""
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
+
+
+def path() -> str | None:
+    """The file that the library was loaded from, where the system says so."""
+    maps = Path("/proc/self/maps")
+    found = maps.exists() and re.search(r"(?m)/.*/libmpi(ch|_\w+)?\.so.*$", maps.read_text())
+    return found[0] if found else None
+
+
+def allows_threads() -> bool:
+    """Whether several threads may call it at once. Ask only once it has started."""
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE

@@ -1,0 +1,34 @@
+"""mpitrain check"""
+
+import argparse
+
+from mpitrain.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_job(parser)
+    parser.add_argument(
+        "-n",
+        dest="planned_ranks",
+        type=options.positive,
+        metavar="RANKS",
+        help="plan for this many ranks, without starting any (default: what [slurm] asks for)",
+    )
+    parser.add_argument(
+        "--gradients",
+        action="store_true",
+        help="also compare the model's gradients with finite differences",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from mpitrain import job_file, preflight
+
+    job = job_file.load(arguments.job, arguments.overrides)
+    lines = preflight.check(job, arguments.planned_ranks or preflight.usual_ranks(job))
+    print(*lines, sep="\n", flush=True)
+    if arguments.gradients:
+        from mpitrain.gradient_check import check_job
+
+        print(check_job(job))
+    print("The job is valid.")

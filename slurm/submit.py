@@ -1,0 +1,73 @@
+"""Checks a job or an experiment, and hands its batch script to SLURM."""
+
+import math
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpitrain import folder_lock, job_file, preflight
+from mpitrain.errors import InputError
+from mpitrain.experiments import outcomes, plan
+from mpitrain.job import Job
+from mpitrain.run_folder import RunFolder
+from mpitrain.slurm import script
+from mpitrain.slurm.config import SlurmConfig
+
+
+def prepare(name: str, overrides: Sequence[str], out: Path) -> str | None:
+    """The script for a job or an experiment file, or None if `out` shows it finished."""
+    path = job_file.find(name)
+    if "entry" in map(str.lower, job_file.read_toml(path)):
+        return _for_experiment(path, overrides, out)
+    tables = job_file.read(path, overrides)
+    job = job_file.parse(tables)
+    config = _settings(job, path)
+    preflight.check(job, config.nodes * config.tasks_per_node)
+    if job.tune is None and RunFolder(out).finished(job):
+        return None
+    if holder := folder_lock.holder(out):
+        raise InputError(
+            f"{out} is in use by {holder}: wait for it to end, or choose another --out"
+        )
+    return script.for_job("train" if job.tune is None else "tune", tables, out, config)
+
+
+def send(text: str) -> str:
+    """Submit a script, and return what sbatch says."""
+    try:
+        result = subprocess.run(["sbatch"], input=text, capture_output=True, text=True)
+    except FileNotFoundError as error:
+        advice = "submit from a login node, or print the script with --dry-run"
+        raise InputError(f"`sbatch` is not on PATH: {advice}") from error
+    if result.returncode:
+        raise InputError(f"SLURM refused the job: {' '.join(result.stderr.split())}")
+    return (result.stderr + result.stdout).strip()
+
+
+def _for_experiment(path: Path, overrides: Sequence[str], out: Path) -> str | None:
+    trials = plan.load(path, overrides).trials
+    to_do = [number for number, trial in enumerate(trials) if not outcomes.read(trial, out)]
+    if not to_do:
+        return None
+    config = _settings(trials[0].job, path)
+    ranks = max(trials[number].setting.ranks for number in to_do)
+    each_node = config.ranks_per_node or math.ceil(ranks / config.nodes)
+    if each_node * config.nodes < ranks:
+        raise InputError(f"[slurm] asks for {each_node * config.nodes} ranks; a run needs {ranks}")
+    arguments = [str(path.absolute()), f"--out={out.absolute()}"]
+    arguments += [f"--set={override}" for override in overrides]
+    return script.for_array(
+        arguments, to_do, config.model_copy(update={"ranks_per_node": each_node})
+    )
+
+
+def _settings(job: Job, path: Path) -> SlurmConfig:
+    """The `[slurm]` table, with the defaults that come from the rest of the job."""
+    threads = job.train.threads
+    defaults = {
+        "name": "".join(filter(str.isprintable, path.stem)),
+        "cpus_per_rank": None if threads == "auto" else threads,
+        "gpus_per_node": int(job.train.device == "cuda"),
+    }
+    given = job.slurm.model_dump(exclude_unset=True) if job.slurm else {}
+    return SlurmConfig.parse(defaults | given, "slurm")
