@@ -1,9 +1,11 @@
 """mpitrain tune"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from mpitrain.cli import options
+from mpitrain.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,13 +18,27 @@ def run(arguments: argparse.Namespace) -> None:
     from mpitrain import job_file
     from mpitrain.comm.world import everyone
     from mpitrain.tune import tune
+    from mpitrain.tune.folder import TuningFolder
 
     world, out = everyone(), options.out_folder(arguments)
     with world.together():
         job = job_file.load(arguments.job, arguments.overrides)
     tuning = tune(job, out, world)
     if world.rank == 0:
-        print(_describe(tuning), f"The chosen job is {out / 'best.toml'}", sep="\n")
+        folder = TuningFolder(out)
+        print(_describe(tuning), f"The chosen job is {folder.best}", sep="\n", flush=True)
+        print(f"The final model is in {folder.final}", _report(folder.report), sep="\n")
+
+
+def _report(page: Path) -> str:
+    """The search has succeeded, with or without matplotlib."""
+    if not page.exists():
+        try:
+            from mpitrain.report import write_report
+        except InputError as error:
+            return f"There is no report: {error}"
+        write_report([page.parent], page)
+    return f"The report is {page}"
 
 
 def _describe(tuning: dict[str, Any]) -> str:

@@ -57,16 +57,18 @@ def fresh_folds(
     if count is None and not (grouped or isinstance(cv, _OF_ROWS)):
         return None
     stratified = classifier and y is not None and _are_classes(y)
-    limits = {"rows": X.shape[0] if hasattr(X, "shape") else len(X)}
+    limits = {"n_samples": X.shape[0] if hasattr(X, "shape") else len(X)}
     if grouped:
-        limits["groups"] = len(np.unique(groups))
+        limits["n_groups"] = len(np.unique(groups))
     if stratified:
-        limits["rows in the largest class"] = np.unique(y, return_counts=True)[1].max()
-    if count is None and (count := int(min(DEFAULT_FOLDS, *limits.values()))) < 2:
+        limits["the largest class"] = np.unique(y, return_counts=True)[1].max()
+    if count is None:
+        count = int(min(DEFAULT_FOLDS, *limits.values()))
+    if count < 2:
         return None
     for what, limit in limits.items():
         if count > limit:
-            raise ValueError(f"there are more folds ({count}) than {what} ({limit})")
+            raise ValueError(f"{count} folds are more than the data allows: {what} = {limit}")
     if grouped:
         kind = selection.StratifiedGroupKFold if stratified else selection.GroupKFold
     else:

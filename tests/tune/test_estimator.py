@@ -53,14 +53,20 @@ def spy_on(grid, groups=None, **options):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("estimator", "grid"),
+    ("estimator", "grid", "folds"),
     [
-        (Ridge(), {"alpha": [0.1, 1.0]}),
-        (LogisticRegression(), {"C": [0.1, 1.0], "fit_intercept": [True]}),
+        (Ridge(), {"alpha": [0.1, 1.0]}, 2),
+        (DecisionTreeClassifier(random_state=0), {"max_depth": [5]}, 2),
+        pytest.param(
+            LogisticRegression(),
+            {"C": [0.1, 1.0], "tol": [1e-3, 1e-4]},
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
-def test_passes_the_estimator_checks(estimator, grid):
-    check_estimator(StepwiseSearchCV(estimator, grid, cv=2, error_score="raise"))
+def test_passes_the_estimator_checks(estimator, grid, folds):
+    check_estimator(StepwiseSearchCV(estimator, grid, cv=2, error_score="raise", folds=folds))
 
 
 def test_on_one_hyperparameter_it_is_a_grid_search_weights_included():
@@ -187,7 +193,7 @@ def test_a_stage_that_fails_whole_stops_with_the_cause():
         ({"a": [1], "b": []}, {}, "'b'.* non-empty"),
         ({"a": [1], "b": 3}, {}, "'b'.* list"),
         ([], {}, "nothing to search"),
-        ({"a": [1]}, {"folds": 61}, r"more folds \(61\) than rows \(60\)"),
+        ({"a": [1]}, {"folds": 61}, "61 folds are more than the data allows"),
         ({"a": [1]}, {"folds": KFold(61)}, "greater than the number of samples"),
         ({"a": [1]}, {"cv": 61}, "greater than the number of samples"),
         ({"a": [1]}, {"folds": 1}, "'folds' parameter"),
