@@ -19,9 +19,9 @@ Outcome = dict[str, Any]
 def read(trial: Trial, out: Path) -> Outcome | None:
     """None until the run has ended. A folder that holds another job is refused."""
     folder = RunFolder(out / trial.folder)
-    folder.reconcile(trial.job)
+    summary = folder.finished(trial.job)
     if not (path := folder.path / _DIVERGED).exists():
-        return folder.read_summary()
+        return summary
     try:
         outcome = json.loads(path.read_text())
         require_known_version(path, "record", outcome["version"], VERSION)

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mpitrain import columns
 from mpitrain.experiments.outcomes import Outcome
 from mpitrain.experiments.plan import Baselines, Plan, Setting, show
 
@@ -65,16 +66,8 @@ def spread(values: Sequence[float]) -> float:
 
 
 def markdown(rows: list[Row]) -> str:
-    """Means ± standard deviations, in columns that also line up on a terminal."""
-    cells = [_cells(row) for row in rows]
-    titles = [title for title in cells[0] if any(line[title] for line in cells)]
-    widths = {title: max(len(title), *(len(line[title]) for line in cells)) for title in titles}
-    heading = {title: title for title in titles}
-    rule = {title: "-" * widths[title] for title in titles}
-    return "".join(
-        "| " + " | ".join(line[title].ljust(widths[title]) for title in titles) + " |\n"
-        for line in (heading, rule, *cells)
-    )
+    """Means ± standard deviations."""
+    return columns.markdown([_cells(row) for row in rows])
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -103,8 +96,8 @@ def _with_spread(values: list[float], digits: int) -> str:
 
 def each_run_csv(plan: Plan, outcomes: Sequence[Outcome | None]) -> str:
     text = io.StringIO()
-    columns = ["run", "entry", "varied", "ranks", "seed", "state", *_MEASURES]
-    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
+    titles = ["run", "entry", "varied", "ranks", "seed", "state", *_MEASURES]
+    writer = csv.DictWriter(text, titles, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for number, (trial, outcome) in enumerate(zip(plan.trials, outcomes, strict=True)):
         setting = trial.setting

@@ -1,0 +1,72 @@
+"""mpitrain predict"""
+
+import argparse
+from collections.abc import Callable
+
+from mpitrain import columns, cost_model
+from mpitrain.cli.options import positive
+from mpitrain.comm.formats import BITS, WireName
+from mpitrain.errors import InputError
+
+_RANKS = [8, 16, 32, 64, 128, 256, 512, 1024]
+
+
+def _number_from(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= 1e15:
+            raise argparse.ArgumentTypeError(f"needs a number from {least:g} to 1e15, not {text!r}")
+        return float(text)
+
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, amount = parser.add_argument, _number_from(1e-9)
+    add("--parameters", type=_number_from(1), required=True, metavar="N", help="such as 124e6")
+    add("--step-ms", type=amount, required=True, metavar="MS", help="one step, with no waiting")
+    add("--tokens", type=amount, metavar="N", help="in one step of one rank")
+    add("--gbit", type=amount, required=True, metavar="RATE", help="each island's link, each way")
+    add("--latency-ms", type=_number_from(0), default=0.0, metavar="MS", help="one way (0)")
+    add("--ranks", dest="counts", type=positive, nargs="+", metavar="N", help="(8 to 1,024)")
+    add("--island", type=positive, default=1, metavar="N", help="ranks that share a link (1)")
+    add("--period", type=positive, default=12, metavar="STEPS", help="the length of a round (12)")
+    add("--delay", type=int, metavar="STEPS", help="0 for a rule that blocks (the period)")
+    add("--wire", type=str.lower, choices=BITS, nargs="+", default=["float32", "int2"])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    period, island = arguments.period, arguments.island
+    delay = period if arguments.delay is None else arguments.delay
+    if not 0 <= delay <= period:
+        raise InputError(f"--delay ({delay}) must be from 0 to the period ({period})")
+    rows = []
+    for ranks in arguments.counts or [ranks for ranks in _RANKS if ranks % island == 0] or [island]:
+        if ranks % island:
+            raise InputError(f"--island ({island}) must divide the {ranks} ranks")
+        rows.append(_row(arguments, ranks, "sync", "float32", 1, 0))
+        rule = f"{period} / {delay}"
+        rows += [_row(arguments, ranks, rule, wire, period, delay) for wire in arguments.wire]
+    print("A prediction, not a measurement.\n")
+    print(columns.markdown(rows), end="")
+
+
+def _row(
+    arguments: argparse.Namespace, ranks: int, rule: str, wire: WireName, period: int, delay: int
+) -> dict[str, str]:
+    step, islands = arguments.step_ms / 1e3, ranks // arguments.island
+    parameters = round(arguments.parameters)
+    link = cost_model.Link(arguments.gbit * 1e9, arguments.latency_ms / 1e3)
+    transfer = cost_model.transfer_seconds(parameters, wire, islands, link)
+    a_round = cost_model.round_seconds(step, transfer, period, delay)
+    tokens = arguments.tokens and f"{arguments.tokens * ranks * period / a_round:,.0f}"
+    return {
+        "Ranks": f"{ranks:,}",
+        "Period / delay": rule,
+        "Wire": wire,
+        "MB a link": f"{cost_model.bytes_per_link(parameters, wire, islands) / 1e6:,.2f}",
+        "Transfer, ms": f"{transfer * 1e3:,.1f}",
+        "Round, ms": f"{a_round * 1e3:,.1f}",
+        "Computing": f"{period * step / a_round:.1%}",
+        "Tokens a second": tokens or "",
+        "Hidden by": "" if rule == "sync" else f"{cost_model.delay_that_hides(step, transfer):,}",
+    }

@@ -1,0 +1,41 @@
+"""Predicts a round's time from bytes, bandwidth, latency and ranks."""
+
+import math
+from dataclasses import dataclass
+
+from mpitrain.comm.formats import WireName, block_bytes
+
+# Room for a transfer to be slower than it was when measured or predicted.
+MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class Link:
+    """What joins each island to the others. It carries its rate in both directions at once."""
+
+    bits_per_second: float
+    # One way.
+    latency_seconds: float = 0.0
+
+
+def bytes_per_link(parameters: int, wire: WireName, islands: int) -> float:
+    """What an island sends in a round: the others' shards to them, then its own shard's mean."""
+    return 2 * (islands - 1) / islands * math.ceil(parameters / 64) * block_bytes(wire)
+
+
+def transfer_seconds(parameters: int, wire: WireName, islands: int, link: Link) -> float:
+    if islands == 1:
+        return 0.0
+    # MPI's all-reduce halves and then doubles; a narrow wire goes straight to the owner and back.
+    hops = 2 * math.ceil(math.log2(islands)) if wire == "float32" else 2
+    sending = 8 * bytes_per_link(parameters, wire, islands) / link.bits_per_second
+    return sending + hops * link.latency_seconds
+
+
+def round_seconds(step: float, transfer: float, period: int, delay: int) -> float:
+    """The steps, and what is left of the transfer after `delay` of them. Blocking is delay 0."""
+    return period * step + max(0.0, transfer - delay * step)
+
+
+def delay_that_hides(step: float, transfer: float) -> int:
+    return max(1, math.ceil(MARGIN * transfer / step))
