@@ -9,12 +9,11 @@ from mpitrain.comm.formats import BITS, WireName, block_bytes
 from mpitrain.comm.islands import island_of
 from mpitrain.comm.reducer import Reducer
 from mpitrain.comm.world import World
+from mpitrain.cost_model import delay_that_hides
 from mpitrain.learner import Learner
 from mpitrain.outer import OuterConfig
 from mpitrain.outer.config import BLOCKING, USUAL_PERIOD
 
-# Room for a transfer to be slower than it was when measured.
-MARGIN = 1.25
 # The share of the time that a round's own work may take, or its transfer if that is not hidden.
 OVERHEAD = 0.05
 # Rounding costs about as much loss as a period this many times as long (docs/wires.md).
@@ -27,6 +26,8 @@ ROUNDING_COST: dict[WireName, float] = {
 }
 # Long enough to use up the burst that a shaped link lets through at full speed.
 PROBE_SECONDS = 0.15
+# A transfer that takes this long is not timed again.
+LONG_PROBE_SECONDS = 2.0
 
 
 class Plan(NamedTuple):
@@ -49,10 +50,10 @@ def choose(learner: Learner, outer: OuterConfig, world: World) -> tuple[OuterCon
     step = min(world.gather(_time_step(learner)))
     plans: list[Plan] = []
     for wire in [outer.wire] if outer.wire else reversed(BITS):
-        if plans and min(plans, key=_staleness).staleness < _staleness(plans[-1]) / 1.5:
+        if plans and min(plans, key=_staleness).staleness < plans[-1].staleness / 1.5:
             break  # a wider wire would be slower still
         transfer, work = _time_transfer(learner, wire, world, home)
-        plans.append(_plan(outer.kind, wire, step, transfer, work))
+        plans.append(plan_for(outer.kind, wire, step, transfer, work))
     home.free()
     learner.reset()
     best = min(plans, key=_staleness)
@@ -69,10 +70,11 @@ def _staleness(plan: Plan) -> float:
     return plan.staleness
 
 
-def _plan(kind: str, wire: WireName, step: float, transfer: float, work: float) -> Plan:
+def plan_for(kind: str, wire: WireName, step: float, transfer: float, work: float) -> Plan:
+    """The shortest rounds that cost no waiting, and no more than `OVERHEAD` of the time."""
     if kind in BLOCKING:
-        return Plan(wire, transfer, math.ceil(transfer / (OVERHEAD * step)), 0)
-    delay = math.ceil(MARGIN * transfer / step)
+        return Plan(wire, transfer, max(1, math.ceil((transfer + work) / (OVERHEAD * step))), 0)
+    delay = delay_that_hides(step, transfer)
     period = max(2, delay, math.ceil(work / (OVERHEAD * step)))
     return Plan(wire, transfer, period, delay if kind == "co2-carry" else period)
 
@@ -100,7 +102,8 @@ def _time_transfer(
     reducer.mean(params)  # opens the connections
     transfers: list[float] = []
     works = []
-    while len(transfers) < 3 or sum(transfers) < PROBE_SECONDS:
+    began, enough = time.perf_counter(), False
+    while not enough:
         before, start = reducer.traffic.transfer_seconds, time.thread_time()
         reducer.start(params)
         learner.ops.synchronize()
@@ -108,12 +111,14 @@ def _time_transfer(
         while not reducer.arrived():
             _step(learner)
         reducer.wait()
-        # The first to start also waited for the others, so the last one's time is the link's.
-        transfers.append(min(world.gather(reducer.traffic.transfer_seconds - before)))
-        works.append(2 * work)
+        own = (reducer.traffic.transfer_seconds - before, work, time.perf_counter() - began)
+        # This also starts the next transfer on all ranks at once, so the longest is the link's.
+        transfer, work, elapsed = map(max, zip(*world.gather(own), strict=True))
+        transfers.append(transfer)
+        works.append(2 * work)  # landing costs about as much as sending
+        enough = elapsed > (PROBE_SECONDS if len(transfers) >= 3 else LONG_PROBE_SECONDS)
     reducer.close()
-    later = transfers[len(transfers) // 2 :]
-    return statistics.mean(later), max(world.gather(statistics.median(works)))
+    return statistics.median(transfers[len(transfers) // 3 :]), statistics.median(works)
 
 
 class Adviser:
@@ -126,28 +131,42 @@ class Adviser:
         self._outer = outer
         self._active = outer.kind not in BLOCKING
         self._steps, self._compute, self._wait = 0, 0.0, 0.0
+        self._earlier_ratio = 0.0
 
     def consider(self, records: list[dict[str, Any]]) -> str | None:
         if not (self._active and "wait" in records[-1]):
             return None
-        outer, last = self._outer, records[-1]
+        last = records[-1]
         # The slowest rank waits for nothing but the link; the others wait for it too.
         slowest = last["wait"].index(min(last["wait"]))
         self._steps += len(records)
         self._compute += last["compute"][slowest]
         self._wait += last["wait"][slowest]
-        if self._steps < max(self.STEPS_WATCHED, 4 * outer.steps):
+        if self._steps < max(self.STEPS_WATCHED, 2 * self._outer.steps) or self._compute <= 0:
             return None
         ratio, self._steps, self._compute, self._wait = self._wait / self._compute, 0, 0.0, 0.0
-        if ratio < self.TOLERATED_SHARE:
+        earlier, self._earlier_ratio = self._earlier_ratio, ratio
+        # One bad stretch may be a hiccup, or the opening of the connections.
+        if min(earlier, ratio) < self.TOLERATED_SHARE:
             return None
         self._active = False
-        needed = MARGIN * (outer.lands_after + ratio * outer.steps)
-        advice = f"a period and delay of {math.ceil(needed)} would"
-        if outer.wire != "int2":
-            narrow = math.ceil(needed * block_bytes("int2") / block_bytes(outer.wire))
-            advice += f', or about {narrow} with outer.wire = "int2"'
-        return (
-            f"{ratio / (1 + ratio):.0%} of the time is spent waiting: a delay of "
-            f"{outer.lands_after} steps does not hide this link; {advice}"
-        )
+        return _advice(self._outer, ratio)
+
+
+def _advice(outer: OuterConfig, ratio: float) -> str:
+    """`ratio` is waiting over computing."""
+    transfer = outer.lands_after + ratio * outer.steps  # in steps
+    needed = delay_that_hides(1, transfer)
+    keys = [f"outer.period = {needed}"] if needed > outer.steps else []
+    if outer.lands_after < outer.steps or "delay" in outer.model_fields_set:
+        keys.append(f"outer.delay = {needed}")
+    advice = f"{' with '.join(keys)} would"
+    if outer.wire != "int2":
+        narrow = delay_that_hides(1, transfer * block_bytes("int2") / block_bytes(outer.wire))
+        advice += ', or outer.wire = "int2"'
+        if narrow > outer.lands_after:
+            advice += f" with about {narrow} steps"
+    return (
+        f"{ratio / (1 + ratio):.0%} of the time is spent waiting: a delay of "
+        f"{outer.lands_after} steps does not hide this link; {advice}"
+    )

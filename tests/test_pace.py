@@ -1,0 +1,113 @@
+"""The plans behind `period = "auto"`, the advice on a fixed period, and the cost model."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpitrain import cost_model, pace
+from mpitrain.cli import main
+from mpitrain.outer import OuterConfig
+
+seconds = st.floats(1e-5, 100)
+
+
+@given(st.sampled_from(["co2-carry", "co2", "eager"]), seconds, seconds, seconds)
+def test_a_plan_is_a_valid_table_that_hides_the_transfer(kind, step, transfer, work):
+    plan = pace.plan_for(kind, "int8", step, transfer, work)
+    OuterConfig.parse({"kind": kind, "period": plan.period, "delay": plan.delay})
+    assert plan.delay * step >= transfer
+    assert work <= 1.001 * pace.OVERHEAD * plan.period * step
+
+
+def test_a_plan_is_no_staler_than_it_must_be():
+    assert pace.plan_for("co2-carry", "int2", 1.0, 8.0, 0.01)[2:] == (10, 10)
+    assert pace.plan_for("co2-carry", "int2", 1.0, 0.1, 0.29)[2:] == (6, 1)
+    assert pace.plan_for("diloco", "int2", 1.0, 1.99, 0.0)[2:] == (40, 0)
+
+
+def advice_on(outer, *stretches):
+    """What is said in all, if two ranks wait so many steps in each round of each 48 steps."""
+    config = OuterConfig.parse(outer)
+    adviser, said = pace.Adviser(config), []
+    for waits in stretches:
+        timings = {"compute": [12.0, 12.0], "wait": [12 / config.steps * wait for wait in waits]}
+        said += [adviser.consider([{}] * 11 + [timings]) for _ in range(4)]
+    return list(filter(None, said))
+
+
+def test_the_advice_names_a_period_once():
+    (advice,) = advice_on({"period": 12, "wire": "float32"}, *[(4, 4)] * 5)
+    assert advice.startswith("25% of the time")
+    assert advice.endswith('outer.period = 20 would, or outer.wire = "int2"')
+
+
+def test_a_short_delay_is_blamed_when_the_period_would_do():
+    (advice,) = advice_on({"period": 12, "delay": 2, "wire": "int2"}, (2, 2), (2, 2))
+    assert advice.endswith("this link; outer.delay = 5 would")
+
+
+def test_a_narrow_wire_is_not_promised_to_be_enough():
+    (advice,) = advice_on({"period": 4, "delay": 4, "wire": "float32"}, (124, 124), (124, 124))
+    assert "outer.period = 160 with outer.delay = 160 would" in advice
+    assert advice.endswith('"int2" with about 12 steps')
+
+
+@pytest.mark.parametrize(
+    ("outer", "stretches"),
+    [
+        ({}, [(0.1, 0.1)] * 3),
+        ({}, [(6, 0)] * 3),  # a slow rank, not a slow link
+        ({}, [(6, 6), (0, 0), (6, 6)]),
+        ({"kind": "diloco"}, [(6, 6)] * 3),
+    ],
+)
+def test_no_advice_unless_a_longer_round_would_help(outer, stretches):
+    assert advice_on(outer, *stretches) == []
+
+
+@given(seconds, seconds, st.integers(1, 30), st.data())
+def test_the_predicted_round_is_that_of_a_simulated_rank(step, transfer, period, data):
+    delay = data.draw(st.integers(0, period))
+    clock, arrival, sent_at = 0.0, 0.0, []
+    for n in range(1, 4 * period + 1):
+        clock += step
+        if delay and n > period and (n - delay) % period == 0:
+            clock = max(clock, arrival)
+        if n % period == 0:
+            sent_at.append(clock)
+            arrival = clock + transfer
+            clock = clock if delay else arrival
+    predicted = cost_model.round_seconds(step, transfer, period, delay)
+    assert predicted == pytest.approx(sent_at[-1] - sent_at[-2])
+
+
+PREDICT = "predict --parameters 64e6 --step-ms 100 --gbit 1 --latency-ms 5 --tokens 1000"
+
+
+def test_predict_agrees_with_a_sum_done_by_hand(capsys):
+    assert main(f"{PREDICT} --ranks 32 --island 8 --period 10".split()) == 0
+    text = capsys.readouterr().out
+    sync, exact, narrow = ([c.strip() for c in r.split("|")[4:-1]] for r in text.splitlines()[-3:])
+    # 4 islands send 1.5 × 256 MB each, in 3,072 ms and 4 hops; or 1.5 × 18 MB in 216 ms and 2.
+    assert sync == ["384.00", "3,092.0", "3,192.0", "3.1%", "10,025", ""]
+    assert exact == ["384.00", "3,092.0", "3,092.0", "32.3%", "103,493", "39"]
+    assert narrow == ["27.00", "226.0", "1,000.0", "100.0%", "320,000", "3"]
+    assert "prediction" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--delay 13", "--delay (13)"),
+        ("--ranks 12 --island 8", "must divide the 12"),
+        ("--gbit nan", "--gbit"),
+        ("--step-ms 0", "--step-ms"),
+        ("--wire int3", "int3"),
+    ],
+)
+def test_predict_refuses_what_cannot_be(options, cause, capsys):
+    try:
+        code = main(f"{PREDICT} {options}".split())
+    except SystemExit as exit:
+        code = exit.code
+    assert code == 2 and cause in capsys.readouterr().err
