@@ -75,7 +75,7 @@ def measure(name):
         return [max(both) for both in zip(*rounds.world.gather((seconds, added)), strict=True)]
 
     step()
-    # One short of a round's end, so that each timed round sends first and its transfer is within it.
+    # One short of a round's end, so that a timed round sends first and holds its whole transfer.
     for _ in range(3 * PERIOD - 1):
         rounds.step()
     timings = [(timed_round(lambda: None)[0], *timed_round(rounds.step)) for _ in range(pairs)]

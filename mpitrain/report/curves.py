@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Along = Literal["step", "seconds"]
 
 MOST_POINTS = 150
+# One batch's loss is noisy, so its line averages more steps.
+MOST_LOSS_POINTS = 60
 MOST_MARKS = 30
 # The loss of this first share of the steps may leave the top of the plot.
 OPENING = 0.05
@@ -32,7 +34,7 @@ _DIAGNOSTICS = {
     ),
     "spread": (
         "spread of the ranks",
-        "A parameter's standard deviation across the ranks, from a sample of parameters.",
+        "A parameter's standard deviation across the ranks, from a sample, at each round's end.",
     ),
     "lr": ("inner learning rate", "The schedule, as it was followed."),
 }
@@ -41,7 +43,9 @@ _DIAGNOSTICS = {
 def loss_plates(runs: Sequence[Run]) -> Iterator[Plate]:
     if not any("loss" in run.series for run in runs):
         return
-    marks = "Lines are the training loss, averaged over nearby steps. Dots are the validation loss."
+    marks = (
+        "Lines are the training loss, averaged over nearby steps. Rings are the validation loss."
+    )
     yield _loss(runs, "step", "loss-by-step", marks)
     yield _loss(runs, "seconds", "loss-by-time", "The same against time spent on steps and rounds.")
     for measure in sorted({name for run in runs for name in run.validation()} - {"val_loss"}):
@@ -72,9 +76,10 @@ def diagnostic_plates(runs: Sequence[Run]) -> Iterator[Plate]:
         yield Plate(measure, figure, caption)
 
 
-def smoothed(series: Series, points: int = MOST_POINTS) -> Series:
-    """The means of equally many neighbours each, so that no spike goes missing."""
-    length = len(series.step)
+def smoothed(run: Run, measure: str) -> Series:
+    """The means of equally many neighbours each. Picking points instead would miss a spike."""
+    series = run.series[measure]
+    length, points = len(series.step), MOST_LOSS_POINTS if measure == "loss" else MOST_POINTS
     starts = np.arange(0, length, math.ceil(length / points))
     counts = np.diff(starts, append=length)
     return Series(*(np.add.reduceat(column, starts) / counts for column in series))
@@ -87,11 +92,11 @@ def _loss(runs: Sequence[Run], along: Along, name: str, caption: str) -> Plate:
         shown, opening = [], OPENING * max(run.steps for run in runs)
         for index, run in enumerate(runs):
             if "loss" in run.series:
-                line = smoothed(run.series["loss"])
+                line = smoothed(run, "loss")
                 shown += [*line.value[line.step >= opening], line.value[-1]]
             if (points := _validations(run, "val_loss")) is not None:
                 colour = style.line(index)["color"]
-                axes.plot(getattr(points, along), points.value, "o", color=colour, mec="white")
+                axes.plot(getattr(points, along), points.value, "o", color=colour, mfc="white")
                 shown += [*points.value[points.step >= opening], points.value[-1]]
         low, high = axes.dataLim.y0, max(filter(math.isfinite, shown), default=-math.inf)
         if high > low:
@@ -116,7 +121,7 @@ def _look(index: int, run: Run) -> dict[str, str]:
 def _draw_lines(axes: "Axes", runs: Sequence[Run], measure: str, along: Along) -> None:
     for index, run in enumerate(runs):
         if measure in run.series:
-            line = smoothed(run.series[measure])
+            line = smoothed(run, measure)
             marker = "." if len(line.value) == 1 else ""
             axes.plot(getattr(line, along), line.value, marker=marker, **_look(index, run))
 

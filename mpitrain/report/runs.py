@@ -81,16 +81,16 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 def _read_metrics(path: Path) -> tuple[dict[str, Series], Timings | None]:
     points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
     ends, intervals = [], []
-    for line, record in enumerate(metrics.read(path), 1):
+    for record in metrics.read(path):
         try:
-            step, seconds = int(record.pop("step")), float(record.pop("seconds"))
+            step, seconds = int(record["step"]), float(record["seconds"])
             if "compute" in record:
                 ends.append((step, seconds))
-                intervals.append(np.array([record.pop(name) for name in TIMINGS], np.float32))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path}, line {line}, is not the record of a step") from error
+                intervals.append(np.array([list(record[name]) for name in TIMINGS], np.float32))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged at step {record['step']!r}") from error
         for name, value in record.items():
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and name not in ("step", "seconds"):
                 points[name].append((step, seconds, value))
     series = {name: Series(*np.array(rows).T) for name, rows in points.items()}
     if not intervals:

@@ -17,6 +17,7 @@ COMPUTE, TRANSFER, WAIT = "#9ccbe8", style.GREEN, style.VERMILION
 BLOCKING = ("sync", "local", "slowmo", "diloco")
 CLOSE_UP_INTERVALS = 6
 MOST_COLUMNS = 120
+MOST_LANES = 64
 
 _CAPTION = (
     "Left: a few intervals from the middle of the run, each drawn from its totals, with the ranks "
@@ -27,10 +28,13 @@ _CAPTION = (
 
 
 def timeline_plate(run: Run) -> Plate | None:
-    if (timings := run.timings) is None:
+    if run.timings is None:
         return None
-    ranks = timings.compute.shape[1]
-    with style.figure(7.5, min(1.5 + 0.3 * ranks, 2.6 + 0.08 * ranks, 7)) as figure:
+    group = math.ceil(run.timings.compute.shape[1] / MOST_LANES)
+    ranks = _slowest_of_each(run.timings, group)
+    timings = Timings(*run.timings[:2], *(part[:, ranks] for part in run.timings[2:]))
+    lanes = len(ranks)
+    with style.figure(7.5, min(1.5 + 0.3 * lanes, 2.6 + 0.07 * lanes)) as figure:
         close, through, totals = figure.subplots(1, 3, sharey=True, width_ratios=(5, 4, 2))
         _close_up(close, timings, blocking=run.settings.get("outer.kind") in BLOCKING)
         _waiting_through_the_run(through, timings)
@@ -39,11 +43,20 @@ def timeline_plate(run: Run) -> Plate | None:
             axes.grid(False)
             axes.spines["left"].set_visible(False)
             axes.tick_params(left=False)
-        close.set(ylim=(ranks - 0.5, -0.5), ylabel="rank")
-        close.locator_params("y", integer=True, nbins=16, steps=[1, 2, 4, 8], min_n_ticks=1)
+        named = np.arange(0, lanes, math.ceil(lanes / 32))
+        close.set_yticks(named, ranks[named], size=7 if lanes > 16 else None)
+        close.set_ylim(lanes - 0.5, -0.5)
+        close.set_ylabel("rank" if group == 1 else f"rank, the slowest of each {group}")
         colours = {"compute": COMPUTE, "waiting": WAIT, "transfer in flight": TRANSFER}
         style.legend(close, [Patch(color=colour, label=name) for name, colour in colours.items()])
     return Plate(f"timeline {run.name}", figure, _CAPTION)
+
+
+def _slowest_of_each(timings: Timings, group: int) -> np.ndarray:
+    """A rank from each `group` of neighbours: the one that holds the others up."""
+    compute = np.nanmean(timings.compute, 0)
+    firsts = range(0, len(compute), group)
+    return np.array([first + compute[first : first + group].argmax() for first in firsts])
 
 
 def _close_up(axes: Axes, timings: Timings, blocking: bool) -> None:
@@ -104,7 +117,7 @@ def _waiting_through_the_run(axes: Axes, timings: Timings) -> None:
         norm=Normalize(0, 100),  # the same in every run, so that two can be compared by eye
         rasterized=True,
     )
-    axes.figure.colorbar(mesh, ax=axes, ticks=(0, 50, 100), aspect=25, pad=0.03)
+    axes.figure.colorbar(mesh, ticks=(0, 50, 100), cax=axes.inset_axes((1.04, 0, 0.04, 1)))
     axes.set(xlabel="step", title="waiting, % of the time")
     axes.locator_params("x", integer=True, nbins=3)
     axes.xaxis.set_major_formatter("{x:,.0f}")

@@ -108,7 +108,7 @@ def _require_whole(name: str, tensor: Tensor) -> None:
         raise InputError(
             f"{name} has no values yet: load the module, or run it once, before Rounds"
         )
-    if hasattr(tensor, "device_mesh") or getattr(tensor, "_is_flat_param", False):
+    if hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened"):
         raise InputError(f"{name} is sharded, and Rounds needs the whole module on each rank")
 
 

@@ -102,7 +102,12 @@ class Rounds:
         return {"version": STATE_VERSION, "outer": outer, "tensors": tensors}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Carry on from this rank's `state_dict`, which also restores the module."""
+        """Carry on from this rank's `state_dict`, which also restores the module. Collective."""
+        with self.world.together():
+            self._load(saved)
+        self.world.require_same("the step that their states were saved at", self.steps)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
         if saved.get("version", 0) > STATE_VERSION:
             raise InputError(f"the state is in format {saved['version']}: upgrade mpitrain")
         if not saved.keys() >= {"outer", "tensors"}:

@@ -311,6 +311,15 @@ def test_the_wrong_state_is_refused_and_changes_nothing(world):
     assert everything(module) == everything(Net(0))
 
 
+@pytest.mark.mpi(min_size=2)
+def test_states_from_different_steps_are_refused(world):
+    rounds = Rounds(Net(0))
+    saved = rounds.state_dict()
+    saved["outer"]["steps"] = world.rank
+    with pytest.raises(InputError, match="differ in the step that their states were saved at"):
+        rounds.load_state_dict(saved)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -1,0 +1,217 @@
+"""The report's page and figures, read back by parsers that know nothing of how they were made."""
+
+import base64
+import json
+import math
+from html.parser import HTMLParser
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpitrain.errors import InputError
+from mpitrain.report import curves, style, write_report
+from mpitrain.report.folders import read_folders
+from mpitrain.report.timeline import timeline_plate
+from mpitrain.report.tunings import tuning_plates
+from tests.jobs import contents, sets, summary
+
+HOSTILE = "_<img src=x onerror=alert(1)> $\\x$ {{7}}"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.rows = [], [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        if tag == "tr":
+            self.rows.append([])
+            self.text.append(self.rows[-1])
+
+    def handle_endtag(self, tag):
+        if tag == "tr":
+            self.text.append("")
+
+    def handle_data(self, data):
+        if data.strip():
+            in_row = self.text and isinstance(self.text[-1], list)
+            (self.text[-1] if in_row else self.text).append(data.strip())
+
+    def pictures(self):
+        """The words in each picture, under its name."""
+        return {
+            at["alt"]: words_in(base64.b64decode(at["src"].split(",")[1]))
+            for tag, at in self.tags
+            if tag == "img"
+        }
+
+
+def words_in(svg):
+    return [text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def write_run(folder, steps=24, ranks=2, job="[train]\nsteps = 48\n", slow=0):
+    """A run still going, in which all ranks but `slow` wait a quarter of the time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "job.toml").write_text(job, encoding="utf-8")
+    wait = [0 if rank == slow else 3 for rank in range(ranks)]
+    timings = {"compute": [12 - w for w in wait], "transfer": [6] * ranks, "wait": wait}
+    with (folder / "metrics.jsonl").open("a") as file:
+        for step in range(1, steps + 1):
+            record = {"step": step, "seconds": step, "loss": 1 + 1 / step}
+            print(json.dumps(record | (timings if step % 12 == 0 else {})), file=file)
+    return folder
+
+
+def write_tuning(folder, **changes):
+    def stage(key, number, scores, chosen, log=False):
+        trials = [{"value": v, "score": s, "error": None if s else HOSTILE} for v, s in scores]
+        return {"key": key, "pass": number, "log": log, "chosen": chosen, "trials": trials}
+
+    stages = [
+        stage("inner.lr", 1, [(0.1, None), (0.01, 1.5), (0.001, 2.0)], 0.01, log=True),
+        stage("outer.clip", 1, [(False, 1.4), (1.0, 1.5)], False),
+        stage("inner.lr", 2, [(0.01, 1.4), (0.001, 1.3)], 0.001, log=True),
+        stage("inner.decay", 2, [(0, None), (0.1, None)], None, log=True),
+    ]
+    folds = {"scores": [1.0, 2.0], "mean": 1.5, "std": 0.5}
+    record = {"version": 1, "metric": "val_loss", "best": {"inner.lr": 0.001}, "folds": folds}
+    folder.mkdir(exist_ok=True)
+    (folder / "tuning.json").write_text(json.dumps(record | {"stages": stages} | changes))
+    return folder
+
+
+def test_a_real_run_without_mpi(mpi, tiny, tmp_path):
+    run = tmp_path / "runs/real"
+    mpi.mpitrain(2, "train", tiny, "--out", run, *sets("train.validate_every=20"))
+    before, no_mpi = contents(run), {"MPI4PY_LIBMPI": "/no/such/library"}
+    result = mpi.mpitrain(None, "report", "runs", cwd=tmp_path, env=no_mpi)
+    assert result.stderr == "" and contents(run) == before
+
+    page = Page(tmp_path / "report.html")
+    row = dict(zip(*page.rows, strict=True))
+    assert (row["Run"], row["Rule"], row["Ranks"], row["Steps"]) == ("real", "co2-carry", "2", "40")
+    assert row["Validation loss"] == f"{summary(run)['val_loss']:.4f}"
+    assert list(page.pictures()) == [
+        *("loss-by-step", "loss-by-time", "gap", "clipped", "spread", "lr", "timeline real")
+    ]
+    links = [at["href"] for tag, at in page.tags if tag == "a" and at["href"][0] != "#"]
+    assert {tmp_path / unquote(link) for link in links} == set(tmp_path.glob("report-figures/*"))
+    pdf = (tmp_path / "report-figures/gap.pdf").read_bytes()
+    assert len(links) == 14 and pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+
+
+def test_unfinished_runs_and_a_tuning_with_hostile_text(tmp_path):
+    job = f"note = '</pre><script>'\n[train]\nsteps = 48\n[model]\nkind = '{HOSTILE}'\n"
+    going = write_run(tmp_path / "runs" / HOSTILE, job=job)
+    with (going / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 25, "seco')
+    write_run(tmp_path / "runs/half \udcff\x01", steps=0)
+    write_run(write_tuning(tmp_path / "runs/search") / "final", steps=1)
+    page = Page(write_report([going, tmp_path / "runs"], tmp_path / "out", formats=()))
+
+    status = "unfinished, at step 24 of 48"
+    assert page.rows[1] == [HOSTILE, status, "2", "24", "1.0417", "24.0 s", "12.5%"]
+    assert [row[0] for row in page.rows[2:4]] == ["half \ufffd\x01", "search/final"]
+    assert page.rows[4:6] == [["Run", "note", "model.kind"], [HOSTILE, "</pre><script>", HOSTILE]]
+    assert {job.strip(), "1.5000 ± 0.5000", f": {HOSTILE}", "Chosen: false."} <= {
+        text for text in page.text if isinstance(text, str)
+    }
+    pictures = page.pictures()
+    assert HOSTILE in pictures["loss-by-step"]
+    assert {"0.001", "0.1", "pass 2", "failed"} <= set(pictures["tuning search inner.lr"])
+    assert {"tuning search outer.clip", "tuning search inner.decay"} <= pictures.keys()
+    assert "script" not in dict(page.tags)
+    assert all(at["src"].startswith("data:") for _, at in page.tags if "src" in at)
+
+
+def test_the_loss_is_drawn_against_steps_and_time_with_the_final_validation(tmp_path):
+    write_run(tmp_path, steps=48)
+    (tmp_path / "summary.json").write_text('{"version": 1, "steps": 48, "val_loss": 1.25}')
+    runs, _ = read_folders([tmp_path])
+    for plate in curves.loss_plates(runs):
+        line, rings = plate.figure.axes[0].lines
+        assert line.get_xydata().tolist() == [[step, 1 + 1 / step] for step in range(1, 49)]
+        assert rings.get_xydata().tolist() == [[48, 1.25]]
+
+
+@given(st.integers(1, 100_000))
+def test_smoothing_bounds_the_points_and_keeps_a_straight_line(steps):
+    along = np.arange(steps, dtype=float)
+    run = curves.Run("", "", {}, {}, {"gap": curves.Series(along, along, 3 * along + 1)}, None)
+    line = curves.smoothed(run, "gap")
+    assert min(steps, curves.MOST_POINTS / 2) <= len(line.step) <= curves.MOST_POINTS
+    np.testing.assert_allclose(line.value, 3 * line.step + 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 32, 1000])
+def test_the_timeline_singles_out_the_slow_rank(tmp_path, ranks):
+    [run], _ = read_folders([write_run(tmp_path, ranks=ranks, slow=ranks // 3)])
+    _, through, totals = timeline_plate(run).figure.axes
+    group = math.ceil(ranks / 64)
+    expected = np.full(math.ceil(ranks / group), 25.0)
+    expected[ranks // 3 // group] = 0
+    np.testing.assert_allclose(through.collections[0].get_array().T, [expected] * 2)
+    waiting = [bar.get_extents().width for bar in totals.collections[1].get_paths()]
+    np.testing.assert_allclose(waiting, expected)
+
+
+def test_a_run_resumed_on_fewer_ranks(tmp_path):
+    [run], _ = read_folders([write_run(write_run(tmp_path, 12, ranks=3), 12, ranks=2)])
+    np.testing.assert_equal(run.timings.wait, [[0, 3, 3], [0, 3, np.nan]])
+    assert style.render(timeline_plate(run).figure, "png").startswith(b"\x89PNG")
+
+
+def test_a_hyperparameters_plot_holds_its_scores_and_the_last_choice(tmp_path):
+    _, [tuning] = read_folders([write_tuning(tmp_path)])
+    axes = next(tuning_plates(tuning)).figure.axes[0]
+    drawn = {line.get_label(): line.get_xydata().tolist() for line in axes.lines}
+    assert axes.get_xscale() == "log"
+    assert drawn["pass 1"] == [[0.001, 2.0], [0.01, 1.5]]
+    assert (drawn["chosen"], drawn["failed"][0][0]) == ([[0.001, 1.3]], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("job.toml", "[train", r"job\.toml is not TOML"),
+        ("job.toml", None, r"cannot read .*job\.toml"),
+        ("metrics.jsonl", None, "holds no run"),
+        ("metrics.jsonl", '{"step": 7, "seconds": 1, "compute": 2}\n', "damaged at step 7"),
+        ("summary.json", '{"version": 99}', "format 99"),
+        ("tuning.json", '{"version": 99}', "format 99"),
+        ("tuning.json", '{"version": 1, "metric": "m", "stages": [{}]}', r"at stages\.0\.key"),
+        ("tuning.json", "{", r"tuning\.json is damaged"),
+    ],
+)
+def test_bad_folders_are_named_and_nothing_is_written(tmp_path, file, text, message):
+    path = write_run(tmp_path / "run") / file
+    path.unlink() if text is None else path.write_text(text)
+    with pytest.raises(InputError, match=message):
+        write_report([tmp_path / "run"], tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_arguments_are_named(tmp_path):
+    with pytest.raises(InputError, match="nowhere does not exist"):
+        write_report([tmp_path / "nowhere"], tmp_path)
+    with pytest.raises(InputError, match="but not gif"):
+        write_report([tmp_path], tmp_path, ["gif"])
+
+
+def test_a_figure_ignores_the_users_settings_and_leaves_them_alone(tmp_path):
+    with matplotlib.rc_context({"text.usetex": True}):
+        with style.figure() as figure:
+            figure.subplots().set(title="$a$", xscale="log", xlim=(0.001, 1))
+        style.save(figure, tmp_path / "plot.SVG")
+        assert matplotlib.rcParams["text.usetex"]
+    assert {"$a$", "0.001"} <= set(words_in((tmp_path / "plot.SVG").read_bytes()))
+    with pytest.raises(InputError, match=r"must end in \.png"):
+        style.save(figure, tmp_path / "plot.gif")

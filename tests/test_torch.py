@@ -1,0 +1,37 @@
+"""Launches the PyTorch adapter's suite on real ranks, and follows the pages about `Rounds`."""
+
+import re
+
+import pytest
+import torch
+
+from tests.ranks import ROOT
+from tests.tutorial import run_tutorial
+
+
+@pytest.mark.parametrize(
+    ("ranks", "marks"),
+    [
+        (2, "not gpu"),
+        pytest.param(3, "not gpu", marks=pytest.mark.slow),
+        pytest.param(2, "gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_adapter(mpi, ranks, marks):
+    if marks == "gpu" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    runner = "-m mpi4py -rc initialize=False -m pytest --with-mpi -qx -p no:cacheprovider"
+    result = mpi.python(
+        ranks, *runner.split(), "-m", marks, "tests/on_ranks/test_torch.py", cwd=ROOT
+    )
+    assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
+
+
+def test_the_tutorial_learns_and_resumes_to_the_same_figures(tmp_path):
+    unbroken, resumed = run_tutorial("docs/tutorial-pytorch.md", tmp_path)
+    assert float(unbroken.split()[-1]) > 0.9
+    assert resumed == unbroken
+
+
+def test_the_numpy_example(tmp_path):
+    assert run_tutorial("docs/rounds.md", tmp_path) == ["[ 1. -2.  3.]\n"]
