@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mpitrain import hardware, job_file, models
 from mpitrain.comm.world import World
 from mpitrain.data import Batch, Dataset
+from mpitrain.data.arrays import open_for_measuring
 from mpitrain.data.bin_files import find_bin_files
 from mpitrain.data.corpus import read_corpus
 from mpitrain.data.text import Text
@@ -85,7 +86,7 @@ def _data(job: Job, weights: Weights, whole: bool) -> Dataset:
     """With `whole`, data that has no validation part of its own is all scored."""
     keys, path = job.data, Path(job.data.path)
     if (context := job.model.window) is None:
-        examples = keys.load(None)
+        examples = open_for_measuring(keys, weights.class_names) if whole else keys.load(None)
         if (examples.shape, examples.classes) != (weights.input_shape, weights.classes):
             raise InputError(
                 f"{path} has {examples.classes} classes and inputs of shape {examples.shape}, "

@@ -15,12 +15,11 @@ from mpitrain.weights.model_h5 import KIND, VERSION
 def save(path: Path, model: Model, job: Job, data: Dataset) -> None:
     groups = {"params": model.parameters.named(), "buffers": model.named_buffers()}
     with create_hdf5(path, KIND, VERSION) as file:
-        if isinstance(data, int):
-            file.attrs.update(job=job.toml(), classes=data, input_shape=())
-        else:
-            file.attrs.update(job=job.toml(), classes=data.classes, input_shape=data.shape)
-            if data.tokenizer:
-                file["tokenizer"] = np.frombuffer(data.tokenizer.definition.encode(), np.uint8)
+        file.attrs.update(job=job.toml(), classes=data.classes, input_shape=data.shape)
+        if data.tokenizer:
+            file["tokenizer"] = np.frombuffer(data.tokenizer.definition.encode(), np.uint8)
+        if data.names:
+            file["class_names"] = list(data.names)
         for group, arrays in groups.items():
             for name, array in arrays.items():
                 file[f"{group}/{name}"] = model.ops.to_host(array)

@@ -1,7 +1,7 @@
 """What the trainer needs of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpitrain.data.tokenizer import Tokenizer
@@ -24,6 +24,8 @@ class Dataset(ABC):
     shape: tuple[int, ...]
     # For text, if it is known what the tokens stand for.
     tokenizer: Tokenizer | None = None
+    # For labelled examples, what each class is called.
+    names: Sequence[str] = ()
     # Changes when the contents do, so that a run never resumes on other data.
     fingerprint: str
 

@@ -1,7 +1,7 @@
 """A stored model, whatever the format, and the checks that it fits a job."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ class Weights:
     shapes: dict[str, tuple[int, ...]]
     read_arrays: Callable[[], Iterator[tuple[str, np.ndarray]]]
     read_tokenizer: Callable[[], Tokenizer | None]
+    class_names: Sequence[str] = ()
 
     @property
     def model(self) -> dict[str, Any]:

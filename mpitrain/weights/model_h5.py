@@ -36,6 +36,7 @@ def read(path: Path) -> Weights:
             shapes={name: dataset.shape for name, dataset in _datasets(file).items()},
             read_arrays=read_arrays,
             read_tokenizer=lambda: from_definition(definition, path) if definition else None,
+            class_names=file["class_names"].asstr()[...].tolist() if "class_names" in file else (),
         )
 
 

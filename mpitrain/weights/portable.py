@@ -18,6 +18,7 @@ def write(weights: Weights, path: Path) -> None:
         "model": weights.model,
         "classes": weights.classes,
         "input_shape": weights.input_shape,
+        "class_names": weights.class_names,
     }
     # "pt" says that matrices are [outputs, inputs], and PyTorch's loaders ask for it.
     metadata = {"format": "pt", KEY: json.dumps(description)}
@@ -39,6 +40,7 @@ def read(file: TensorFile) -> Weights:
             shapes=file.shapes,
             read_arrays=lambda: ((name, file.read(name)) for name in file.shapes),
             read_tokenizer=lambda: from_definition(definition, file.path) if definition else None,
+            class_names=list(description["class_names"]),
         )
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"the metadata of {file.path} is damaged: {error!r}") from error
