@@ -38,6 +38,8 @@ class Plain(Model):
         params, buffers = self._arrays("params"), self._arrays("buffers")
         if not params:
             self._refuse("has no params: they should be an array, or a dict of arrays")
+        for name in params.keys() & buffers.keys():
+            self._refuse(f"has both a parameter and a buffer called {name}")
         for name, role in self._roles(params).items():
             self.parameters.add(name, params[name].shape or (1,), role)
         self.parameters.allocate()
@@ -59,17 +61,16 @@ class Plain(Model):
         return self._views["buffers"]
 
     def loss_and_grad(self, batch: Batch) -> Array:
+        return self.exact_loss_and_grad(batch).astype(np.float32)
+
+    def exact_loss_and_grad(self, batch: Batch) -> Array:
+        """With the loss in whatever precision it was worked out."""
         if not self._rehearsed:
             self._rehearse(batch)
         self._give("params", "buffers")
         loss = self._loss(batch)
         self._take("grads", "buffers")
-        return loss.astype(np.float32)
-
-    def exact_loss(self, batch: Batch) -> float:
-        """The training loss in whatever precision it was worked out."""
-        self._give("params", "buffers")
-        return float(self._loss(batch)[0])
+        return loss
 
     def evaluate(self, batch: Batch) -> dict[str, float]:
         sums: Counter[str] = Counter()
@@ -96,9 +97,9 @@ class Plain(Model):
         return self.ops.xp.asarray(loss).reshape(1)
 
     def _means(self, batch: Batch) -> dict[str, float]:
-        if not hasattr(self.theirs, "evaluate"):
-            return {"loss": self.exact_loss(batch)}
         self._give("params", "buffers")
+        if not hasattr(self.theirs, "evaluate"):
+            return {"loss": float(self._loss(batch)[0])}
         with blaming(self._file, f"evaluate, on inputs of shape {batch.inputs.shape},"):
             means = self.theirs.evaluate(batch)
         means = means if isinstance(means, Mapping) else {"loss": means}
@@ -131,11 +132,15 @@ class Plain(Model):
         return roles
 
     def _arrays(self, group: str) -> dict[str, Array]:
-        """Their `params`, `grads` or `buffers` by name. A lone array is called `all`."""
+        """Their `params`, `grads` or `buffers`, as a dict even if it is a lone array."""
         found, xp = getattr(self.theirs, group, None), self.ops.xp
         if found is None:
             return {}
-        arrays = found if isinstance(found, Mapping) else {"all": found}
+        arrays = (
+            found
+            if isinstance(found, Mapping)
+            else {"buffers" if group == "buffers" else "params": found}
+        )
         for name, array in arrays.items():
             if not (isinstance(name, str) and _NAME.fullmatch(name)):
                 self._refuse(f"has {group}[{name!r}]: use letters, digits, dots and underscores")

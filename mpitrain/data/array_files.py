@@ -29,15 +29,21 @@ class Stored(NamedTuple):
             return self.reader()
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether this is data for a classifier, rather than text."""
+    with _reading(str(path)):
+        if path.is_dir():
+            return bool(_in_folder(path))
+        return _is_zip(path) or h5py.is_hdf5(path) or bool(_ARRAY_FILE.fullmatch(path.name))
+
+
 def list_arrays(path: Path) -> dict[str, Stored]:
     with _reading(str(path)):
         if path.is_dir():
             return _in_folder(path)
-        with path.open("rb") as file:
-            is_zip = file.read(2) == b"PK"
-        if is_zip:
+        if _is_zip(path):
             with zipfile.ZipFile(path) as archive:
-                names = [name.removesuffix(".npy") for name in archive.namelist()]
+                names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
             return _members(path, names, _read_npz)
         if h5py.is_hdf5(path):
             return _members(path, _hdf5_names(path), _read_hdf5)
@@ -60,6 +66,12 @@ def _reading(place: str) -> Iterator[None]:
         if "pickle" in cause or "Python objects" in cause:  # NumPy would advise unpickling it
             cause = "it is not a plain array of numbers or strings"
         raise InputError(f"cannot read {place}: {cause}") from error
+
+
+def _is_zip(path: Path) -> bool:
+    """By its start, for a file that is cut off has lost the index at its end."""
+    with path.open("rb") as file:
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
 
 
 def _in_folder(folder: Path) -> dict[str, Stored]:

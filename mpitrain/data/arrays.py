@@ -1,7 +1,7 @@
 """Opens the labelled arrays that a job names: finds them, checks them and holds some out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +11,7 @@ from pydantic import Field
 from mpitrain.config import Table, Whole
 from mpitrain.data.array_files import Stored, list_arrays
 from mpitrain.data.labelled import Examples, Labelled
-from mpitrain.data.labels import number_classes, read_labels
+from mpitrain.data.labels import number_as, number_classes, read_labels
 from mpitrain.errors import InputError, suggestion
 
 HELD_OUT_SHARE = 0.1
@@ -22,6 +22,7 @@ _ROLES = {
     "inputs": [{"x", "image", "images", "input", "inputs", "feature", "features"}, {"data"}],
 }
 _HELD_OUT = [{"val", "valid", "validation", "dev"}, {"test", "testing", "t10k"}]
+_NAMING_KEYS = ("inputs", "labels", "validation_inputs", "validation_labels")
 _CHECKED_AT_ONCE = 1 << 22
 
 
@@ -51,21 +52,37 @@ def open_arrays(keys: ArrayKeys) -> Labelled:
 
     inputs = [_read_inputs(each, keys.channels) for each, _ in stored]
     names, labels = number_classes({each.place: read_labels(each) for _, each in stored})
-    for (source, label_source), x, y in zip(stored, inputs, labels, strict=True):
-        if len(x) != len(y):
-            raise InputError(
-                f"{source.place} has {len(x):,} examples, "
-                f"but {label_source.place} has {len(y):,} labels"
-            )
-        if x.shape[1:] != inputs[0].shape[1:]:
-            raise InputError(
-                f"the examples of {source.place} have shape {x.shape[1:]}, "
-                f"but those of {stored[0][0].place} have {inputs[0].shape[1:]}"
-            )
+    splits = list(map(_examples, stored, inputs, labels))
+    if inputs[-1].shape[1:] != inputs[0].shape[1:]:
+        raise InputError(
+            f"the examples of {stored[-1][0].place} have shape {inputs[-1].shape[1:]}, "
+            f"but those of {stored[0][0].place} have {inputs[0].shape[1:]}"
+        )
     _check_augmentation(keys, inputs[0].shape[1:])
-    splits = list(map(Examples.all_of, inputs, labels))
     training, held_out = splits if len(splits) == 2 else _hold_out(splits[0], keys)
     return Labelled(training, held_out, names, bool(keys.flip), keys.shift or 0)
+
+
+def open_for_measuring(keys: ArrayKeys, names: Sequence[str]) -> Labelled:
+    """For a model trained on classes of these names: the data's held-out arrays, or else all."""
+    found = list_arrays(Path(keys.path))
+    # The arrays that a job names are in its own data, and perhaps not in this.
+    missing = [key for key in _NAMING_KEYS if getattr(keys, key) not in found]
+    keys = keys.model_copy(update=dict.fromkeys(missing))
+    split = _held_out_split(found)
+    stored = _pair(found, keys, "validation_" if split or keys.validation_labels else "", split)
+    labels = number_as(names, read_labels(stored[1]), stored[1].place)
+    examples = _examples(stored, _read_inputs(stored[0], keys.channels), labels)
+    return Labelled(examples, examples, names)
+
+
+def _examples(stored: tuple[Stored, Stored], inputs: np.ndarray, labels: np.ndarray) -> Examples:
+    if len(inputs) != len(labels):
+        raise InputError(
+            f"{stored[0].place} has {len(inputs):,} examples, "
+            f"but {stored[1].place} has {len(labels):,} labels"
+        )
+    return Examples(inputs, labels, np.arange(len(labels)))
 
 
 def _words(name: str) -> set[str]:

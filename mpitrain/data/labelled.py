@@ -25,10 +25,6 @@ class Examples(NamedTuple):
     labels: np.ndarray
     rows: np.ndarray
 
-    @classmethod
-    def all_of(cls, inputs: np.ndarray, labels: np.ndarray) -> "Examples":
-        return cls(inputs, labels, np.arange(len(labels)))
-
     def only(self, indices: ArrayLike) -> "Examples":
         return self._replace(rows=self.rows[np.asarray(indices)])
 

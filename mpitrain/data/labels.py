@@ -1,6 +1,6 @@
 """Turns labels as people store them into class numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def read_labels(stored: Stored) -> np.ndarray:
 
 def number_classes(splits: Mapping[str, np.ndarray]) -> tuple[list[str], list[np.ndarray]]:
     """The classes' names, and each split's labels as int32. Names are numbered in sorted order."""
-    (first, training), *others = splits.items()
+    first, training = next(iter(splits.items()))
     known = np.unique(training)
     if len(known) < 2:
         raise InputError(f"{first} has fewer than two classes")
@@ -51,12 +51,17 @@ def number_classes(splits: Mapping[str, np.ndarray]) -> tuple[list[str], list[np
         raise InputError(f"{first} has {len(known):,} classes, and the most is {MOST_CLASSES:,}")
     if all(each.dtype.kind == "i" and each.min(initial=0) >= 0 for each in splits.values()):
         known = np.arange(max(each.max(initial=0) for each in splits.values()) + 1)
-    for place, labels in others:
-        if (labels.dtype.kind == "U") != (training.dtype.kind == "U"):
-            raise InputError(f"{first} and {place} should both hold names, or both numbers")
-        _require(np.isin(labels, known), labels, place, f"{first} has no such class")
-    numbered = [np.searchsorted(known, labels).astype(np.int32) for labels in splits.values()]
-    return [str(name) for name in known], numbered
+    names = [str(name) for name in known]
+    return names, [number_as(names, labels, place) for place, labels in splits.items()]
+
+
+def number_as(names: Sequence[str], labels: np.ndarray, place: str) -> np.ndarray:
+    """Each label's place among `names`, as int32."""
+    numbers = {name: number for number, name in enumerate(names)}
+    distinct, which = np.unique(labels, return_inverse=True)
+    numbered = np.array([numbers.get(str(each), -1) for each in distinct], np.int32)[which]
+    _require(numbered >= 0, labels, place, "the training data has no such class")
+    return numbered
 
 
 def _require(fine: np.ndarray, labels: np.ndarray, place: str, rule: str) -> None:
