@@ -81,7 +81,7 @@ def as_text(tokens: Iterable[int], tokenizer: Tokenizer, prompt: Sequence[int]) 
     for token in itertools.takewhile(lambda token: token != tokenizer.separator_id, tokens):
         waiting.append(token)
         text = new_text()
-        if not text.endswith("\ufffd") or len(waiting) > 4 * _LONGEST_CHARACTER:
+        if text and (text[-1] != "\ufffd" or len(waiting) > 4 * _LONGEST_CHARACTER):
             # A model can produce any byte, and a terminal would obey some of them.
             yield _CONTROLS.sub(" ", text)
             earlier, waiting = waiting, []

@@ -73,8 +73,8 @@ class Tokens:
             part = self._array(index)[start - first : stop - first]
             if self._may_stray and part.max() >= self.vocabulary:
                 raise self._stray(self.spans[index], start - first, part)
-            parts.append(part)
             start += len(part)
+            parts.append(part if start == stop else part.copy())  # a view would hold the file open
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def largest(self, among_first: int | None = None) -> int:
