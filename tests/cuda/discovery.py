@@ -1,8 +1,9 @@
 """Finds every `@elementwise` function of the package."""
 
-import ast
 import importlib
 import inspect
+import os
+import re
 from pathlib import Path
 
 import mpitrain
@@ -10,13 +11,13 @@ import mpitrain
 
 def marked_functions():
     """Each as `module:name`. Nothing is imported, since some modules need CuPy."""
-    root = Path(mpitrain.__file__).parent
-    for path in sorted({*root.glob("*.py"), *root.glob("*/*.py"), *root.glob("*/*/*.py")}):
-        module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
-        text = path.read_text()
-        for node in ast.walk(ast.parse(text)) if "@elementwise" in text else ():
-            if "elementwise" in map(ast.unparse, getattr(node, "decorator_list", ())):
-                yield f"{module}:{node.name}"
+    root, names = Path(mpitrain.__file__).parent, []
+    for folder, _, files in os.walk(root, followlinks=True):
+        for path in (Path(folder, file) for file in files if file.endswith(".py")):
+            module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+            marked = re.findall(r"^@elementwise\ndef (\w+)", path.read_text(), re.MULTILINE)
+            names += [f"{module}:{name}" for name in marked]
+    return sorted(names)
 
 
 def load(name):

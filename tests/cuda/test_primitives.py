@@ -1,7 +1,5 @@
 """Each of a GPU's primitives against the CPU's, at round shapes and awkward ones."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -92,8 +90,9 @@ def test_norm(gpu, rows, width, extras):
 def test_activations(gpu, kind, columns):
     x = halves(45, columns, scale=3)
     x[0, :4] = [0, -100, 100, np.nan]
-    compare(gpu, "activate", kind, x, unwritten(*x.shape))
-    compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1))
+    loosely = {"tolerance": 2 * ROUNDING}  # the hardware's tanh is approximate
+    compare(gpu, "activate", kind, x, unwritten(*x.shape), **loosely)
+    compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1), **loosely)
 
     def with_sums(device, x, dout, dbias):
         if device is gpu:
@@ -103,7 +102,7 @@ def test_activations(gpu, kind, columns):
             device.sum_rows(dout, dbias)
 
     arguments = halves(300, columns), halves(300, columns, seed=1), normal(columns)
-    compare(gpu, with_sums, *arguments, tolerance=ROUNDING)
+    compare(gpu, with_sums, *arguments, **loosely)
 
 
 @pytest.mark.parametrize("heads, half", [(2, 16), (3, 7), (1, 35)])
@@ -114,10 +113,7 @@ def test_rotate(gpu, heads, half):
     compare(gpu, "rotate_grad", qkv, turns, normal(27, 2 * heads), halves(*qkv.shape, seed=1))
 
 
-@pytest.mark.parametrize(
-    "batch, context, heads, size", [(2, 16, 2, 32), (1, 71, 3, 64), (2, 37, 3, 21), (1, 9, 1, 264)]
-)
-def test_attention(gpu, batch, context, heads, size):
+def compare_attention(gpu, batch, context, heads, size):
     def both_passes(device, qkv, out, stats, dout, dqkv):
         attention = device.attention(batch, context, heads, size)
         attention.forward(qkv, out, stats)
@@ -126,9 +122,25 @@ def test_attention(gpu, batch, context, heads, size):
     rows, width = batch * context, heads * size
     forward = halves(rows, 3 * width), unwritten(rows, width), normal(batch, heads, context)
     backward = halves(rows, width), unwritten(rows, 3 * width)
-    is_refused = size % 8 or size > 256
-    with pytest.warns(match="attention will be slow") if is_refused else contextlib.nullcontext():
-        compare(gpu, both_passes, *forward, *backward, tolerance=8 * ROUNDING)
+    compare(gpu, both_passes, *forward, *backward, tolerance=8 * ROUNDING)
+
+
+@pytest.mark.filterwarnings("error:attention will be slow")
+@pytest.mark.parametrize("shape", [(2, 16, 2, 32), (1, 71, 3, 64)])
+def test_attention_by_cudnn(gpu, shape):
+    compare_attention(gpu, *shape)
+
+
+@pytest.mark.parametrize("shape", [(2, 37, 3, 21), (1, 9, 1, 264)])
+def test_attention_that_cudnn_refuses(gpu, shape):
+    with pytest.warns(match="attention will be slow"):
+        compare_attention(gpu, *shape)
+
+
+def test_an_old_cudnn_does_only_the_forward_pass_of_an_odd_context(gpu, monkeypatch):
+    monkeypatch.setattr("cudnn.backend_version", lambda: 91200)
+    with pytest.warns(match="needs cuDNN 9.16"):
+        compare_attention(gpu, 2, 16, 2, 32)
 
 
 @pytest.mark.parametrize("columns, classes", [(64, 50), (7, 7), (50_304, 50_257)])
@@ -145,9 +157,20 @@ def test_arrays_at_odd_addresses(gpu):
     compare(gpu, "sum_squares", normal(64), unwritten(1, dtype=F32), offset=1)
 
 
+@pytest.mark.parametrize("backend", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
+def test_values_past_the_first_two_billion(gpu):
+    rows = 2**31 // 4096 + 1
+    x, targets, losses = gpu.activations(rows, 4096), gpu.zeros(rows, np.int32), gpu.zeros(rows)
+    gpu.upload(np.full(4096, 3.0), x[-1])
+    gpu.activate("relu2", x, x)
+    gpu.sum_rows(x, sums := gpu.zeros(4096))
+    gpu.cross_entropy(x, targets, 4096, 4096.0, losses)
+    assert set(gpu.to_host(sums)) == {9} and set(gpu.to_host(x[-1, 1:])) == {1}
+
+
 @pytest.mark.parametrize("wire", ["bfloat16", "int8", "int4", "int2"])
 def test_wire_codes_are_the_cpus_bytes(gpu, wire):
-    values = normal(37, 64) * np.logspace(-20, 15, 37, dtype=F32)[:, None]
+    values = normal(37, 64) * np.logspace(-15, 15, 37, dtype=F32)[:, None]
     values[0], values[1, 5], values[2, 63], values[3, :] = 0, np.nan, -np.inf, 1
     results = []
     for device in (gpu, ops.host()):

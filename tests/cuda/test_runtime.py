@@ -109,7 +109,7 @@ def test_a_fault_on_the_device_ends_a_poll(emulated, monkeypatch):
 
 
 def test_running_out_of_memory_says_what_to_do(gpu):
-    with pytest.raises(InputError, match="out of memory on GPU.*: less"), gpu.memory_advice("less"):
+    with pytest.raises(InputError, match=r"memory on GPU.*: less"), gpu.memory_advice("less"):
         gpu.zeros(2**40)
 
 

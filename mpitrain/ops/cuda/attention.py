@@ -78,6 +78,9 @@ class FlashAttention(PlainAttention):
 
     def _describe_backward(self, graph: Any) -> list[Any]:
         batch, heads, context, _ = self._shape
+        if context % 128 and dnn.library().backend_version() <= 91500:
+            # cudnn-frontend then uploads a mask from memory that it frees before a graph's replay.
+            raise dnn.Refusal("a model.context that 128 does not divide needs cuDNN 9.16")
         q, k, v = (self._heads(graph, side_by_side=3) for _ in range(3))
         out, dout = (self._heads(graph, side_by_side=1) for _ in range(2))
         stats = graph.tensor(

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 from cuda import pathfinder
 from emulated_gpu import memory, streams
+from emulated_gpu.convolutions import Convolutions
 
 __version__ = "0+emulated"
 
@@ -16,6 +17,10 @@ _streams = []
 
 class cudnnGraphNotSupportedError(Exception):
     pass
+
+
+def backend_version():
+    return 91900
 
 
 def create_handle():
@@ -38,7 +43,8 @@ class tensor:
         return self
 
     def set_dim(self, dim):
-        assert list(dim) == list(self.dim)
+        assert self.dim is None or list(dim) == list(self.dim)
+        self.dim = dim
         return self
 
     def set_stride(self, stride):
@@ -50,7 +56,7 @@ class tensor:
         return self
 
 
-class pygraph:
+class pygraph(Convolutions):
     def __init__(self, *, io_data_type, intermediate_data_type, compute_data_type, handle):
         self._io_type, self._tensors, self._refusal, self._built = io_data_type, [], None, False
         # Each is a function of float32 NumPy arrays, with its inputs and outputs.

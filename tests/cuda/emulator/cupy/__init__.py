@@ -1,7 +1,5 @@
 """Stands in for the part of CuPy that mpitrain uses."""
 
-import functools
-
 import numpy as np
 from emulated_gpu import streams
 from emulated_gpu.array import compute, empty, ndarray
@@ -13,7 +11,13 @@ __all__ = ["RawModule", "cuda", "empty", "ndarray"]
 __version__ = "0+emulated"
 
 float32, float64, int32, uint8 = np.float32, np.float64, np.int32, np.uint8
-isfinite, sqrt, exp = (functools.partial(compute, each) for each in (np.isfinite, np.sqrt, np.exp))
+
+
+def __getattr__(name):
+    """NumPy's universal functions hand a device array's work back to it."""
+    if isinstance(function := getattr(np, name, None), np.ufunc):
+        return function
+    raise AttributeError(f"the emulated cupy has no {name}")
 
 
 def zeros(shape, dtype=float):
@@ -36,3 +40,7 @@ def asnumpy(array):
 
 def split(array, parts):
     return [ndarray(piece, array.block) for piece in np.split(array.values, parts)]
+
+
+def ascontiguousarray(array):
+    return array if array.flags.c_contiguous else array.copy()
