@@ -65,7 +65,7 @@ class Replica:
             self.rounds.steps = steps
 
     def diagnostics(self) -> dict[str, Array]:
-        return self.rounds.rule.diagnostics() if self.rounds else {}
+        return self.rounds.diagnostics() if self.rounds else {}
 
     def finish(self) -> None:
         """Leave every rank with the same model."""

@@ -11,6 +11,7 @@ from mpitrain.comm.world import World, everyone
 from mpitrain.errors import InputError
 from mpitrain.ops import Array
 from mpitrain.outer import RULES, OuterConfig
+from mpitrain.outer.fragment import Fragment, cut
 
 STATE_VERSION = 1
 
@@ -48,17 +49,20 @@ class Rounds:
         self.steps, self._finished = 0, False
         self.traffic = traffic or Traffic()
         rule = RULES[config.kind]
-        self._reducer = Reducer(
-            self._x,
-            world,
-            wire=config.wire,
-            feedback=rule.feedback,
-            home=home,
-            traffic=self.traffic,
-            with_scalar=rule.sends_scalar,
-            what="a round's all-reduce",
-        )
-        self.rule = rule(self._x, self._reducer, config)
+        parts, self._fragments = cut(self._x, config.fragments or 1), []
+        for n, part in enumerate(parts):
+            reducer = Reducer(
+                part,
+                world,
+                wire=config.wire,
+                feedback=rule.feedback,
+                home=home,
+                traffic=self.traffic,
+                with_scalar=rule.sends_scalar,
+                what="a round's all-reduce",
+            )
+            head_start = n * config.steps // len(parts)
+            self._fragments.append(Fragment(rule(part, reducer, config), head_start))
         self._buffer_reducer = None
         if self._buffers is not None:
             self._buffer_reducer = Reducer(self._buffers, world, traffic=self.traffic)
@@ -67,35 +71,43 @@ class Rounds:
         """Call after each inner step. Only `slowmo` uses `lr`, the rate that step was taken at."""
         if self._finished:
             raise InputError("step() was called after finish()")
-        period, delay = self.config.steps, self.config.lands_after
-        step_of_round = self.steps % period + 1
-        self.rule.observe(step_of_round, lr)
-        sends, lands = step_of_round == period, self.in_flight and step_of_round == delay
-        if lands:
-            self.rule.land(self._reducer.wait())
-        if sends:
-            self.rule.send()
-            if delay == 0:
-                self.rule.land(self._reducer.wait())
+        for fragment in self._fragments:
+            fragment.step(self.steps, lr)
         if self._buffers is not None:
-            self._exchange_buffers(self._buffers, sends, lands)
+            first = self._fragments[0]
+            self._exchange_buffers(self._buffers, first.sends(self.steps), first.lands(self.steps))
         self.steps += 1
 
     @property
     def in_flight(self) -> bool:
-        """Whether a mean has been started and not landed. The network's speed has no say in it."""
-        rounds, step_of_round = divmod(self.steps, self.config.steps)
-        return not self._finished and rounds > 0 and step_of_round < self.config.lands_after
+        """Whether a mean has been started and not landed."""
+        return not self._finished and any(f.in_flight(self.steps) for f in self._fragments)
+
+    @property
+    def next_step_writes(self) -> bool:
+        """Whether the next `step` may change `params` or the buffers."""
+        return any(f.sends(self.steps) or f.lands(self.steps) for f in self._fragments)
+
+    @property
+    def next_step_reads(self) -> bool:
+        """Whether the next `step` uses `params` at all."""
+        starts_round = any(f.step_of_round(self.steps) == 1 for f in self._fragments)
+        return starts_round or self.next_step_writes
+
+    def diagnostics(self) -> dict[str, Array]:
+        """The rule's measures of its last landings, as arrays of one value."""
+        each = [fragment.rule.diagnostics() for fragment in self._fragments]
+        return {name: sum(measures[name] for measures in each) / len(each) for name in each[0]}
 
     def finish(self) -> None:
         """Land what is in flight, then give every rank the mean of all their models."""
         if self._finished:
             return
-        if self.in_flight:
-            self.rule.land_last(self._reducer.wait())
-            if self._buffers is not None and self.steps % self.config.steps == 0:
-                # What was just sent is newer than what just landed.
-                self._exchange_buffers(self._buffers, sends=False, lands=True)
+        for fragment in self._fragments:
+            fragment.finish(self.steps)
+        just_sent = self.steps % self.config.steps == 0 and self._fragments[0].in_flight(self.steps)
+        if self._buffers is not None and just_sent:  # which is newer than what just landed
+            self._exchange_buffers(self._buffers, sends=False, lands=True)
         self.close()
         self._on_host(self.world.average)
 
@@ -103,7 +115,8 @@ class Rounds:
         """Stop without merging anything more, and release MPI's resources."""
         if not self._finished:
             self._finished = True
-            for reducer in filter(None, (self._reducer, self._buffer_reducer)):
+            reducers = [fragment.reducer for fragment in self._fragments]
+            for reducer in filter(None, (*reducers, self._buffer_reducer)):
                 reducer.close()
 
     def state(self) -> dict[str, Array]:
@@ -111,7 +124,10 @@ class Rounds:
 
         Waits for a transfer in flight, without landing it: saving does not change the run.
         """
-        parts = {"rule": vars(self.rule.state), "flight": self._reducer.state()}
+        parts = {}
+        for n, fragment in enumerate(self._fragments):
+            parts[f"rule{n or ''}"] = vars(fragment.rule.state)
+            parts[f"flight{n or ''}"] = fragment.reducer.state()
         if self._buffer_reducer:
             parts["buffer_flight"] = self._buffer_reducer.state()
         return {f"{part}.{name}": array for part in parts for name, array in parts[part].items()}

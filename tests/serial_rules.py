@@ -34,7 +34,7 @@ class Link:
         self.lost = rows - self.decoded
         # Decoded values lie on a lattice, so ties are common and the owner's precision matters.
         summed = self.decoded if wire == "float32" else self.decoded.astype(np.float32)
-        exact = summed.sum(0) / len(rows) + self.owners_lost
+        exact = summed.sum(0) / len(rows) + self.feedback * self.owners_lost
         mean = through_wire(exact, wire)
         self.owners_lost = exact - mean
         return mean
@@ -48,22 +48,29 @@ def norms(rows):
     return np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
-def simulate(x, inner_step, steps, kind, period, wire="float32", rates=None, **keys):
+def simulate(x, inner_step, steps, kind, period, wire="float32", rates=None, fragments=1, **keys):
     """Yield all ranks' parameters [ranks, size] after each step, and then the final model."""
-    rule = SERIAL[kind](x, period, Link(wire, kind not in ("co2", "co2-carry", "overlap")), **keys)
+    blocks = -(-x.shape[1] // 64)
+    edges = [blocks * n // fragments * 64 for n in range(1, fragments)]
+    feedback = kind not in ("co2", "co2-carry", "overlap")
+    rules = [SERIAL[kind](p, period, Link(wire, feedback), **keys) for p in np.hsplit(x, edges)]
     for step in range(steps):
-        before, x = x, inner_step(x, step)
-        if step % period == 0:
-            rule.reach, rule.rates = period * (x - before), []
-        rule.rates.append(rates[step] if rates else 1)
-        x = rule.after_step(x, step % period + 1)
-        yield x
-    yield np.broadcast_to(rule.finish(x).mean(0), x.shape)
+        before, parts = np.hsplit(x, edges), np.hsplit(inner_step(x, step), edges)
+        for n, rule in enumerate(rules):
+            step_of_round = (step + n * period // fragments) % period + 1
+            if step_of_round == 1:
+                rule.reach, rule.rates = period * (parts[n] - before[n]), []
+            rule.rates.append(rates[step] if rates else 1)
+            parts[n] = rule.after_step(parts[n], step_of_round)
+        yield (x := np.hstack(parts))
+    x = np.hstack([rule.finish(p) for rule, p in zip(rules, np.hsplit(x, edges), strict=True)])
+    yield np.broadcast_to(x.mean(0), x.shape)
 
 
 class Serial:
     def __init__(self, x, period, link, lr=None, momentum=None, penalty="global", clip=1, **keys):
         self.s, self.m, self.z, self.flight = x, 0 * x, x[0], None
+        self.reach, self.rates = 0 * x, []
         self.period, self.link, self.keys, self.penalty = period, link, keys, penalty
         self.alpha, self.beta, self.limit = lr, momentum, clip or np.inf
 

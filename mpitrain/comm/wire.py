@@ -106,7 +106,7 @@ class _Stage:
 class CodedWire(Wire):
     """Each shard goes to its owner, who averages in float32 and sends everyone the same codes.
 
-    The owner always adds what its last coding lost. With `feedback`, so does each sender.
+    With `feedback`, senders and owners both add what their last coding lost.
     """
 
     def __init__(self, like: Array, route: Route, name: WireName, feedback: bool) -> None:
@@ -151,12 +151,13 @@ class CodedWire(Wire):
                     self._host.decode(self._bits, codes, one)
                     total += one
                 total /= len(inbox)
-                total += residual[rows]
+                if self._feedback:
+                    total += residual[rows]
             self._host.encode(self._bits, total, out[rows], residual[rows])
 
     def unpack(self) -> None:
         self.ops.decode(self._bits, self.payload.device, self.blocks)
 
     def state(self) -> dict[str, Array]:
-        owner = self._owner_residual.reshape(-1)
-        return super().state() | {"residual": self.residual, "owner_residual": owner}
+        owner = {"owner_residual": self._owner_residual.reshape(-1)} if self._feedback else {}
+        return super().state() | {"residual": self.residual} | owner

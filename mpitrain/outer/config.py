@@ -32,6 +32,7 @@ class OuterConfig(Table):
     kind: Kind = "co2-carry"
     period: Count | Literal["auto"] = USUAL_PERIOD
     delay: Count = DERIVED
+    fragments: Count = DERIVED
     lr: Positive = DERIVED
     momentum: Decay = DERIVED
     penalty: Literal["global", "element", "none"] = DERIVED
@@ -44,18 +45,25 @@ class OuterConfig(Table):
     def _check_and_fill(self) -> Self:
         if self.kind == "co2-carry" and self.penalty == "element":
             raise KeyProblem("penalty", 'can be "element" only under co2')
+        if self.kind != "co2-carry" and self.fragments not in (None, 1):
+            raise KeyProblem("fragments", "can be more than 1 only under co2-carry")
         if self.period == "auto":
             if self.delay:
                 raise KeyProblem("delay", 'is chosen along with period = "auto": leave it out')
             return self
         if self.delay and self.delay > self.period:
             raise KeyProblem("delay", f"({self.delay}) cannot exceed outer.period ({self.period})")
+        if self.fragments and self.fragments > self.period:
+            raise KeyProblem("fragments", f"cannot exceed outer.period ({self.period})")
         if self.kind not in ("co2-carry", *BLOCKING) and self.delay not in (None, self.period):
             raise KeyProblem("delay", f"must equal outer.period under {self.kind}")
         self._default(wire="float32", **_KEYS[self.kind])
         if self.kind == "co2-carry":
+            self._default(fragments=1)
+            # Fragments take the link in turns, so each needs it for only its share of a round.
+            self._default(delay=math.ceil(self.period / self.fragments))
             # A shorter round keeps the momentum's span in steps.
-            self._default(delay=self.period, momentum=0.7 ** min(1, self.period / USUAL_PERIOD))
+            self._default(momentum=0.7 ** min(1, self.period / USUAL_PERIOD))
             lr = 0.5 * (1 - self.momentum) / 0.3 if self.period < USUAL_PERIOD else 0.5
             self._default(lr=lr, pull=1 - self.delay / (2 * self.period))
         return self

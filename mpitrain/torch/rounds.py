@@ -54,7 +54,6 @@ class Rounds:
             )
         members.copy_the_rest_from_first_rank(world)
         self.config, self.traffic = self._rounds.config, self._rounds.traffic
-        self._period, self._delay = self.config.steps, self.config.lands_after
 
     @property
     def steps(self) -> int:
@@ -68,10 +67,8 @@ class Rounds:
     def step(self, lr: float = 1.0) -> None:
         """Call equally often on every rank. Only `slowmo` uses `lr`, the optimizer's last rate."""
         inner = self._rounds
-        step_of_round = inner.steps % self._period + 1
-        exchanges = step_of_round in (self._delay, self._period)
-        if exchanges or step_of_round == 1:  # a rule may measure the first step's reach
-            with self._as_arrays(changed=exchanges):
+        if inner.next_step_reads:
+            with self._as_arrays(changed=inner.next_step_writes):
                 inner.step(lr)
         else:
             inner.step(lr)

@@ -27,6 +27,8 @@ VARIANTS = [
     ("co2-carry", {"delay": 1, "clip": 0.1}),
     ("co2-carry", {"delay": 2, "penalty": "none", "clip": False}),
     ("co2-carry", {"delay": 1, "period": 1}),
+    ("co2-carry", {"delay": 1, "fragments": 3}),
+    ("co2-carry", {"delay": 4, "fragments": 2, "period": 5}),
 ]
 
 
@@ -92,9 +94,9 @@ def test_an_island_acts_as_one_rank(world, kind, wire):
 
 
 @pytest.mark.parametrize("wire", BITS)
-@pytest.mark.parametrize("kind", RULES)
-def test_resumes_bit_for_bit_with_a_transfer_in_flight(world, kind, wire):
-    keys, x = settings(kind, wire=wire), start(dtype=np.float32)
+@pytest.mark.parametrize(("kind", "keys"), VARIANTS)
+def test_resumes_bit_for_bit_with_a_transfer_in_flight(world, kind, keys, wire):
+    keys, x = settings(kind, wire=wire, **keys), start(dtype=np.float32)
     unbroken = Rounds(x, **keys)
     *_, saved_x = run(unbroken, x, world.rank, range(10))
     np.savez(file := io.BytesIO(), **unbroken.state_dict())
@@ -136,7 +138,8 @@ def test_holds_at_most_five_arrays(world, kind, keys):
 
     Rounds(start(), **settings(kind, **keys)).finish()
     x = np.zeros(500_000)
-    assert min(peak_bytes(x), peak_bytes(x)) < 5.1 * x.nbytes
+    fixed = 2.2 * 2**20  # the wire's two staging buffers, whatever the model's size
+    assert min(peak_bytes(x), peak_bytes(x)) < 5 * x.nbytes + fixed
 
 
 def test_buffers_are_averaged_outside_the_momentum(world):

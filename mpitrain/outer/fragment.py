@@ -1,0 +1,53 @@
+"""A part of the parameters with its own rule, reducer and turn to send."""
+
+import itertools
+import math
+
+from mpitrain.comm.reducer import Reducer
+from mpitrain.ops import Array
+from mpitrain.ops.base import WIRE_BLOCK
+from mpitrain.outer.base import Rule
+
+
+def cut(x: Array, count: int) -> list[Array]:
+    """Nearly equal views that start on a wire's blocks; fewer than `count` if `x` is tiny."""
+    blocks = math.ceil(x.size / WIRE_BLOCK)
+    count = min(count, blocks)
+    edges = [blocks * n // count * WIRE_BLOCK for n in range(count + 1)]
+    return [x[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+class Fragment:
+    """Its first round is `head_start` steps short. `done` is always the steps taken so far."""
+
+    def __init__(self, rule: Rule, head_start: int) -> None:
+        self.rule, self._head_start = rule, head_start
+        self.reducer: Reducer = rule.reducer
+        self._period, self._delay = rule.config.steps, rule.config.lands_after
+
+    def step_of_round(self, done: int) -> int:
+        """Where in its round the next step falls, counted from 1."""
+        return (done + self._head_start) % self._period + 1
+
+    def in_flight(self, done: int) -> bool:
+        """Whether a mean has been started and not landed. The network's speed has no say in it."""
+        return done + self._head_start >= self._period and self.step_of_round(done) <= self._delay
+
+    def sends(self, done: int) -> bool:
+        return self.step_of_round(done) == self._period
+
+    def lands(self, done: int) -> bool:
+        return self.in_flight(done) and self.step_of_round(done) == self._delay
+
+    def step(self, done: int, rate: float) -> None:
+        self.rule.observe(self.step_of_round(done), rate)
+        if self.lands(done):
+            self.rule.land(self.reducer.wait())
+        if self.sends(done):
+            self.rule.send()
+            if self._delay == 0:
+                self.rule.land(self.reducer.wait())
+
+    def finish(self, done: int) -> None:
+        if self.in_flight(done):
+            self.rule.land_last(self.reducer.wait())
