@@ -1,5 +1,6 @@
 """Averages an array over the ranks while they go on computing."""
 
+import itertools
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,10 @@ from mpitrain.comm.wire import CodedWire, ExactWire, Wire
 from mpitrain.comm.world import World
 from mpitrain.ops import Array
 from mpitrain.ops.elementwise import difference, divide
+
+# A library takes a collective only one stage further with each call. With one call a poll, a small
+# transfer on a fast link took 10 ms under MPICH; with several it takes 3.
+TRIES_A_POLL = 6
 
 
 @dataclass
@@ -61,6 +66,8 @@ class Reducer:
             self._mirrors.append(self.ops.mirror(self.scalar))
             self._scalar_starts.append(route.summing(self._mirrors[-1].host))
         self._transfer: Transfer | None = None
+        # The CPU time of all polls so far, on whichever thread: MPI's copies and the owner's sums.
+        self.poll_seconds = 0.0
 
     def start(self, array: Array, minus: Array | None = None, scalar: Array | None = None) -> None:
         """Start averaging a snapshot of `array − minus`."""
@@ -117,8 +124,17 @@ class Reducer:
         for mirror in self._mirrors:
             mirror.fetch()
         self.traffic.bytes_sent += self.bytes_per_transfer
-        self._transfer = Transfer(self._what, self._travel())
+        self._transfer = Transfer(self._what, self._polls(self._travel()))
         return self._transfer
+
+    def _polls(self, steps: Steps) -> Steps:
+        while True:
+            since = time.thread_time()
+            tries = len(list(itertools.islice(steps, TRIES_A_POLL)))
+            self.poll_seconds += time.thread_time() - since
+            if tries < TRIES_A_POLL:
+                return
+            yield
 
     def _travel(self) -> Steps:
         while not all(mirror.fetched() for mirror in self._mirrors):
