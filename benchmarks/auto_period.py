@@ -25,7 +25,7 @@ def choice(world, unshaped):
     if "--verbose" in sys.argv and world.rank == 0:
         print(said)
     speed = summary["tokens_per_second"] / unshaped["tokens_per_second"]
-    chosen = "{wire}, {period} / {delay}".format(**summary["outer"])
+    chosen = "{wire}, {period} / {delay} / {fragments}".format(**summary["outer"])
     return [chosen, f"{summary['wait_fraction']:.1%}", f"{speed:.0%}"]
 
 
@@ -52,7 +52,7 @@ def main():
     unshaped, _ = train(world, "outer.period=12", "outer.wire=float32")
     step = unshaped["train_seconds"] / STEPS
     bits = on_link.all_reduce_bits(world.size, on_link.parameter_count())
-    automatic = ["Auto: wire, period / delay", "Waiting", "Speed"]
+    automatic = ["Auto: wire, period / delay / fragments", "Waiting", "Speed"]
     on_link.heading(world, "Link", *automatic, "Waiting at 12", "Advised", "Waiting then")
     for steps in arguments.links:
         with link.shaped(world, steps and bits / (steps * step)):

@@ -9,15 +9,16 @@ from mpitrain.comm.world import everyone
 from mpitrain.learner import Learner
 from mpitrain.replica import Replica
 
-# The link's total in Mbit/s, the rule, the period, the delay and the wire.
+# The link's total in Mbit/s, the rule, the period, the delay, the fragments and the wire.
 CASES = [
-    (400, "sync", 1, 0, "float32"),
-    (50, "sync", 1, 0, "int2"),
-    (200, "diloco", 12, 0, "float32"),
-    (50, "co2-carry", 12, 12, "float32"),
-    (50, "co2-carry", 12, 3, "int8"),
-    (10, "co2-carry", 4, 4, "int2"),
-    (50, "co2-carry", 12, 12, "int2"),
+    (400, "sync", 1, 0, 1, "float32"),
+    (50, "sync", 1, 0, 1, "int2"),
+    (200, "diloco", 12, 0, 1, "float32"),
+    (50, "co2-carry", 12, 12, 1, "float32"),
+    (50, "co2-carry", 12, 3, 1, "int8"),
+    (50, "co2-carry", 12, 3, 4, "int8"),
+    (10, "co2-carry", 4, 4, 1, "int2"),
+    (50, "co2-carry", 12, 12, 1, "int2"),
 ]
 ROUNDS = 8
 
@@ -47,16 +48,17 @@ def main():
     learner = Learner(job, job.data.load(job.model.window), ops.host(), world)
     learner.reset()
     step = measured_round(learner, "outer.period=24") / 24
-    for mbit, kind, period, delay, wire in CASES:
+    for mbit, kind, period, delay, fragments, wire in CASES:
         # The ranks share one queue, so each has its part of the rate.
         own_link = cost_model.Link(mbit * 1e6 / world.size)
-        size = learner.model.params.size
+        size = learner.model.params.size // fragments
         transfer = cost_model.transfer_seconds(size, wire, world.size, own_link)
-        predicted = cost_model.round_seconds(step, transfer, period, delay)
-        keys = {"kind": kind, "period": period, "wire": wire} | ({"delay": delay} if delay else {})
+        predicted = cost_model.round_seconds(step, transfer, period, delay, fragments)
+        keys = {"kind": kind, "period": period, "wire": wire}
+        keys |= {"delay": delay, "fragments": fragments} if delay else {}
         with link.shaped(world, mbit * 1e6):
             measured = measured_round(learner, *(f"outer.{k}={v}" for k, v in keys.items()))
-        rule = f"`{kind}`" + f" {period} / {delay}" * (kind != "sync")
+        rule = f"`{kind}`" + f" {period} / {delay} / {fragments}" * (kind != "sync")
         times = (
             f"{predicted * 1e3:.1f}",
             f"{measured * 1e3:.1f}",

@@ -1,4 +1,4 @@
-"""The bytes that 4 ranks put on the link, by the kernel's counters, beside what mpitrain reports."""
+"""The bytes that 4 ranks put on the link by the kernel's counters, and what mpitrain reports."""
 
 import argparse
 import sys

@@ -32,9 +32,14 @@ def transfer_seconds(parameters: int, wire: WireName, islands: int, link: Link) 
     return sending + hops * link.latency_seconds
 
 
-def round_seconds(step: float, transfer: float, period: int, delay: int) -> float:
-    """The steps, and what is left of the transfer after `delay` of them. Blocking is delay 0."""
-    return period * step + max(0.0, transfer - delay * step)
+def round_seconds(
+    step: float, transfer: float, period: int, delay: int, fragments: int = 1
+) -> float:
+    """The steps, and what is left of each fragment's transfer after `delay` of them.
+
+    A rule that blocks has delay 0. Fragments must take the link in turns.
+    """
+    return period * step + fragments * max(0.0, transfer - delay * step)
 
 
 def delay_that_hides(step: float, transfer: float) -> int:

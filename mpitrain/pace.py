@@ -1,4 +1,4 @@
-"""Fits the period, the delay and the wire to the link."""
+"""Fits the period, the delay, the fragments and the wire to the link."""
 
 import math
 import statistics
@@ -11,12 +11,16 @@ from mpitrain.comm.reducer import Reducer
 from mpitrain.comm.world import World
 from mpitrain.cost_model import delay_that_hides
 from mpitrain.learner import Learner
+from mpitrain.ops import Array
+from mpitrain.ops.base import WIRE_BLOCK
 from mpitrain.outer import OuterConfig
 from mpitrain.outer.config import BLOCKING, USUAL_PERIOD
 
 # The share of the time that a round's own work may take, or its transfer if that is not hidden.
 OVERHEAD = 0.05
-# Rounding costs about as much loss as a period this many times as long (docs/wires.md).
+# A step of delay costs about as much loss as this many more steps in a round.
+DELAY_COST = 3
+# Rounding costs about as much loss as rounds this many times as long (docs/wires.md).
 ROUNDING_COST: dict[WireName, float] = {
     "float32": 1.0,
     "bfloat16": 1.01,
@@ -24,21 +28,29 @@ ROUNDING_COST: dict[WireName, float] = {
     "int4": 1.1,
     "int2": 1.4,
 }
+MOST_FRAGMENTS = 4
 # Long enough to use up the burst that a shaped link lets through at full speed.
 PROBE_SECONDS = 0.15
 # A transfer that takes this long is not timed again.
 LONG_PROBE_SECONDS = 2.0
 
 
+class Cost(NamedTuple):
+    """Seconds until a mean arrives while the ranks compute, and seconds of their own time."""
+
+    transfer: float
+    work: float
+
+
 class Plan(NamedTuple):
     wire: WireName
-    transfer_seconds: float
     period: int
     delay: int
+    fragments: int
 
-    @property
     def staleness(self) -> float:
-        return (self.period + self.delay) * ROUNDING_COST[self.wire]
+        """The loss goes roughly with the logarithm of this."""
+        return (self.period + DELAY_COST * self.delay) * ROUNDING_COST[self.wire]
 
 
 def choose(learner: Learner, outer: OuterConfig, world: World) -> tuple[OuterConfig, str]:
@@ -46,37 +58,52 @@ def choose(learner: Learner, outer: OuterConfig, world: World) -> tuple[OuterCon
     home = island_of(world, outer.island)
     if outer.kind == "sync" or home.size == world.size:
         home.free()
-        return outer.changed(period=USUAL_PERIOD), "auto: no round crosses a link"
+        period = max(USUAL_PERIOD, outer.fragments or 1)
+        return outer.changed(period=period), "auto: no round crosses a link"
+    params, wires = learner.model.params, [outer.wire] if outer.wire else list(reversed(BITS))
     step = min(world.gather(_time_step(learner)))
-    plans: list[Plan] = []
-    for wire in [outer.wire] if outer.wire else reversed(BITS):
-        if plans and min(plans, key=_staleness).staleness < plans[-1].staleness / 1.5:
-            break  # a wider wire would be slower still
-        transfer, work = _time_transfer(learner, wire, world, home)
-        plans.append(plan_for(outer.kind, wire, step, transfer, work))
+    fixed = _time_transfer(learner, params[:WIRE_BLOCK], wires[0], home)
+    plans, times = [], []
+    for wire in wires:
+        whole = _time_transfer(learner, params, wire, home)
+        times.append(f"{whole.transfer * 1e3:.3g} ms as {wire}")
+        plans.append(plan_for(outer, wire, step, whole, fixed))
+        best = min(plans, key=Plan.staleness)
+        if plans[-1].staleness() > ROUNDING_COST[best.wire] * best.staleness():
+            break  # a wider wire is slower still, by more than its exactness could win back
     home.free()
     learner.reset()
-    best = min(plans, key=_staleness)
-    keys: dict[str, Any] = {"period": best.period, "wire": best.wire}
+    keys: dict[str, Any] = {"wire": best.wire, "period": best.period}
     if outer.kind == "co2-carry":
-        keys["delay"] = best.delay
-    times = ", ".join(f"{plan.transfer_seconds * 1e3:.3g} ms as {plan.wire}" for plan in plans)
+        keys |= {"delay": best.delay, "fragments": best.fragments}
     chosen = ", ".join(f"{key} = {value}" for key, value in keys.items())
-    why = f"auto: a step takes {step * 1e3:.3g} ms and a transfer {times}; so {chosen}"
+    why = f"auto: a step takes {step * 1e3:.3g} ms and a transfer {', '.join(times)}; so {chosen}"
     return outer.changed(**keys), why
 
 
-def _staleness(plan: Plan) -> float:
-    return plan.staleness
+def plan_for(outer: OuterConfig, wire: WireName, step: float, whole: Cost, fixed: Cost) -> Plan:
+    """The freshest rounds that cost no waiting, and no more than `OVERHEAD` of the time.
 
+    `fixed` is the cost of sending next to nothing, which each fragment pays again.
+    """
 
-def plan_for(kind: str, wire: WireName, step: float, transfer: float, work: float) -> Plan:
-    """The shortest rounds that cost no waiting, and no more than `OVERHEAD` of the time."""
-    if kind in BLOCKING:
-        return Plan(wire, transfer, max(1, math.ceil((transfer + work) / (OVERHEAD * step))), 0)
-    delay = delay_that_hides(step, transfer)
-    period = max(2, delay, math.ceil(work / (OVERHEAD * step)))
-    return Plan(wire, transfer, period, delay if kind == "co2-carry" else period)
+    def period_that_affords(seconds: float) -> int:
+        return max(2, math.ceil(seconds / (OVERHEAD * step)))
+
+    if outer.kind in BLOCKING:
+        return Plan(wire, period_that_affords(sum(whole)), 0, 1)
+    if outer.kind != "co2-carry":
+        period = max(delay_that_hides(step, whole.transfer), period_that_affords(whole.work))
+        return Plan(wire, period, period, 1)
+    latency, plans = min(fixed.transfer, whole.transfer), []
+    for count in [outer.fragments] if outer.fragments else range(1, MOST_FRAGMENTS + 1):
+        sending = (whole.transfer - latency) / count
+        delay = delay_that_hides(step, latency + sending)
+        # Fragments may wait out their latency together, but must be sent one after another.
+        in_turn = count * delay_that_hides(step, sending)
+        period = max(delay, in_turn, period_that_affords(whole.work + (count - 1) * fixed.work))
+        plans.append(Plan(wire, period, delay, count))
+    return min(plans, key=Plan.staleness)
 
 
 def _step(learner: Learner) -> None:
@@ -93,32 +120,33 @@ def _time_step(learner: Learner) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def _time_transfer(
-    learner: Learner, wire: WireName, world: World, home: World
-) -> tuple[float, float]:
-    """Seconds until a mean arrives while the ranks compute, and seconds of work at its two ends."""
-    params = learner.model.params
-    reducer = Reducer(params, world, wire=wire, home=home)
-    reducer.mean(params)  # opens the connections
-    transfers: list[float] = []
-    works = []
+def _time_transfer(learner: Learner, values: Array, wire: WireName, home: World) -> Cost:
+    reducer = Reducer(values, learner.world, wire=wire, home=home)
+    reducer.mean(values)  # opens the connections
+    costs: list[Cost] = []
     began, enough = time.perf_counter(), False
     while not enough:
-        before, start = reducer.traffic.transfer_seconds, time.thread_time()
-        reducer.start(params)
-        learner.ops.synchronize()
-        work = time.thread_time() - start
-        while not reducer.arrived():
-            _step(learner)
-        reducer.wait()
-        own = (reducer.traffic.transfer_seconds - before, work, time.perf_counter() - began)
+        own = (*_one_transfer(learner, reducer, values), time.perf_counter() - began)
         # This also starts the next transfer on all ranks at once, so the longest is the link's.
-        transfer, work, elapsed = map(max, zip(*world.gather(own), strict=True))
-        transfers.append(transfer)
-        works.append(2 * work)  # landing costs about as much as sending
-        enough = elapsed > (PROBE_SECONDS if len(transfers) >= 3 else LONG_PROBE_SECONDS)
+        transfer, work, elapsed = map(max, zip(*learner.world.gather(own), strict=True))
+        costs.append(Cost(transfer, work))
+        enough = elapsed > (PROBE_SECONDS if len(costs) >= 3 else LONG_PROBE_SECONDS)
     reducer.close()
-    return statistics.median(transfers[len(transfers) // 3 :]), statistics.median(works)
+    return Cost(*map(statistics.median, zip(*costs[len(costs) // 3 :], strict=True)))
+
+
+def _one_transfer(learner: Learner, reducer: Reducer, values: Array) -> Cost:
+    travelled, polled = reducer.traffic.transfer_seconds, reducer.poll_seconds
+    since = time.thread_time()
+    reducer.start(values)
+    learner.ops.synchronize()
+    packing = max(0.0, time.thread_time() - since - (reducer.poll_seconds - polled))
+    while not reducer.arrived():
+        _step(learner)
+    reducer.wait()
+    # Landing costs about as much as packing. The polls take a core only from a step that needs it.
+    polling = reducer.poll_seconds - polled if learner.ops.name == "cpu" else 0.0
+    return Cost(reducer.traffic.transfer_seconds - travelled, 2 * packing + polling)
 
 
 class Adviser:
@@ -155,17 +183,18 @@ class Adviser:
 
 def _advice(outer: OuterConfig, ratio: float) -> str:
     """`ratio` is waiting over computing."""
-    transfer = outer.lands_after + ratio * outer.steps  # in steps
+    fragments = outer.fragments or 1
+    transfer = outer.lands_after + ratio * outer.steps / fragments  # a fragment's, in steps
     needed = delay_that_hides(1, transfer)
-    keys = [f"outer.period = {needed}"] if needed > outer.steps else []
-    if outer.lands_after < outer.steps or "delay" in outer.model_fields_set:
+    keys = [f"outer.period = {fragments * needed}"] if fragments * needed > outer.steps else []
+    if not keys or "delay" in outer.model_fields_set:
         keys.append(f"outer.delay = {needed}")
     advice = f"{' with '.join(keys)} would"
     if outer.wire != "int2":
         narrow = delay_that_hides(1, transfer * block_bytes("int2") / block_bytes(outer.wire))
         advice += ', or outer.wire = "int2"'
         if narrow > outer.lands_after:
-            advice += f" with about {narrow} steps"
+            advice += f" with a delay of about {narrow}"
     return (
         f"{ratio / (1 + ratio):.0%} of the time is spent waiting: a delay of "
         f"{outer.lands_after} steps does not hide this link; {advice}"

@@ -11,18 +11,34 @@ from mpitrain.outer import OuterConfig
 seconds = st.floats(1e-5, 100)
 
 
-@given(st.sampled_from(["co2-carry", "co2", "eager"]), seconds, seconds, seconds)
-def test_a_plan_is_a_valid_table_that_hides_the_transfer(kind, step, transfer, work):
-    plan = pace.plan_for(kind, "int8", step, transfer, work)
-    OuterConfig.parse({"kind": kind, "period": plan.period, "delay": plan.delay})
-    assert plan.delay * step >= transfer
-    assert work <= 1.001 * pace.OVERHEAD * plan.period * step
+def plan(step, whole, fixed=(0, 0), **outer):
+    table = OuterConfig.parse({"period": "auto"} | outer)
+    return pace.plan_for(table, "int8", step, pace.Cost(*whole), pace.Cost(*fixed))
 
 
-def test_a_plan_is_no_staler_than_it_must_be():
-    assert pace.plan_for("co2-carry", "int2", 1.0, 8.0, 0.01)[2:] == (10, 10)
-    assert pace.plan_for("co2-carry", "int2", 1.0, 0.1, 0.29)[2:] == (6, 1)
-    assert pace.plan_for("diloco", "int2", 1.0, 1.99, 0.0)[2:] == (40, 0)
+@given(st.sampled_from(["co2-carry", "co2", "eager"]), *[seconds] * 5)
+def test_a_plan_is_a_valid_table_that_hides_the_transfer(kind, step, latency, bytes_, work, extra):
+    chosen = plan(step, (latency + bytes_, work), (latency, extra), kind=kind)
+    OuterConfig.parse({"kind": kind} | chosen._asdict())
+    assert chosen.delay * step >= latency + bytes_ / chosen.fragments
+    assert chosen.period * step >= bytes_
+    assert work + (chosen.fragments - 1) * extra <= 1.001 * pace.OVERHEAD * chosen.period * step
+
+
+@pytest.mark.parametrize(
+    ("whole", "fixed", "outer", "expected"),
+    [
+        ((16, 0), (0, 0), {}, (20, 5, 4)),  # bytes alone: fragments shorten the delay
+        ((16, 0), (16, 0), {}, (20, 20, 1)),  # latency alone: they cannot
+        ((16, 0), (0, 4), {}, (20, 20, 1)),  # nor are they worth any price
+        ((16, 0), (0, 0), {"fragments": 2}, (20, 10, 2)),
+        ((0.1, 0.29), (0, 0), {}, (6, 1, 1)),
+        ((16, 0), (0, 0), {"kind": "co2"}, (20, 20, 1)),
+        ((1.99, 0), (0, 0), {"kind": "diloco"}, (40, 0, 1)),
+    ],
+)
+def test_a_plan_is_no_staler_than_it_must_be(whole, fixed, outer, expected):
+    assert plan(1.0, whole, fixed, **outer)[1:] == expected
 
 
 def advice_on(outer, *stretches):
@@ -46,10 +62,15 @@ def test_a_short_delay_is_blamed_when_the_period_would_do():
     assert advice.endswith("this link; outer.delay = 5 would")
 
 
+def test_the_advice_keeps_the_fragments_in_turn():
+    (advice,) = advice_on({"period": 12, "fragments": 4, "wire": "int2"}, (4, 4), (4, 4))
+    assert advice.endswith("a delay of 3 steps does not hide this link; outer.period = 20 would")
+
+
 def test_a_narrow_wire_is_not_promised_to_be_enough():
     (advice,) = advice_on({"period": 4, "delay": 4, "wire": "float32"}, (124, 124), (124, 124))
     assert "outer.period = 160 with outer.delay = 160 would" in advice
-    assert advice.endswith('"int2" with about 12 steps')
+    assert advice.endswith('"int2" with a delay of about 12')
 
 
 @pytest.mark.parametrize(
@@ -99,6 +120,7 @@ def test_predict_agrees_with_a_sum_done_by_hand(capsys):
     ("options", "cause"),
     [
         ("--delay 13", "--delay (13)"),
+        ("--fragments 4 --delay 4", "period / fragments (3)"),
         ("--ranks 12 --island 8", "must divide the 12"),
         ("--gbit nan", "--gbit"),
         ("--step-ms 0", "--step-ms"),

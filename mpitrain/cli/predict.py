@@ -1,6 +1,7 @@
 """mpitrain predict"""
 
 import argparse
+import math
 from collections.abc import Callable
 
 from mpitrain import columns, cost_model
@@ -30,43 +31,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", dest="counts", type=positive, nargs="+", metavar="N", help="(8 to 1,024)")
     add("--island", type=positive, default=1, metavar="N", help="ranks that share a link (1)")
     add("--period", type=positive, default=12, metavar="STEPS", help="the length of a round (12)")
-    add("--delay", type=int, metavar="STEPS", help="0 for a rule that blocks (the period)")
+    add("--delay", type=int, metavar="STEPS", help="0 to block (period / fragments)")
+    add("--fragments", type=positive, default=1, metavar="N", help="parts sent in turn (1)")
     add("--wire", type=str.lower, choices=BITS, nargs="+", default=["float32", "int2"])
 
 
 def run(arguments: argparse.Namespace) -> None:
     period, island = arguments.period, arguments.island
-    delay = period if arguments.delay is None else arguments.delay
-    if not 0 <= delay <= period:
-        raise InputError(f"--delay ({delay}) must be from 0 to the period ({period})")
+    if (fragments := arguments.fragments) > period:
+        raise InputError(f"--fragments ({fragments}) cannot exceed the period ({period})")
+    turn = math.ceil(period / fragments)
+    delay = turn if arguments.delay is None else arguments.delay
+    if not 0 <= delay <= turn:
+        raise InputError(f"--delay ({delay}) must be from 0 to period / fragments ({turn})")
     rows = []
     for ranks in arguments.counts or [ranks for ranks in _RANKS if ranks % island == 0] or [island]:
         if ranks % island:
             raise InputError(f"--island ({island}) must divide the {ranks} ranks")
-        rows.append(_row(arguments, ranks, "sync", "float32", 1, 0))
-        rule = f"{period} / {delay}"
-        rows += [_row(arguments, ranks, rule, wire, period, delay) for wire in arguments.wire]
+        rows.append(_row(arguments, ranks, "float32", None))
+        rows += [_row(arguments, ranks, wire, delay) for wire in arguments.wire]
     print("A prediction, not a measurement.\n")
     print(columns.markdown(rows), end="")
 
 
 def _row(
-    arguments: argparse.Namespace, ranks: int, rule: str, wire: WireName, period: int, delay: int
+    arguments: argparse.Namespace, ranks: int, wire: WireName, delay: int | None
 ) -> dict[str, str]:
+    """With no delay, the row is for averaging the gradients at every step."""
+    sync = delay is None
+    period, fragments = (1, 1) if sync else (arguments.period, arguments.fragments)
     step, islands = arguments.step_ms / 1e3, ranks // arguments.island
     parameters = round(arguments.parameters)
     link = cost_model.Link(arguments.gbit * 1e9, arguments.latency_ms / 1e3)
-    transfer = cost_model.transfer_seconds(parameters, wire, islands, link)
-    a_round = cost_model.round_seconds(step, transfer, period, delay)
+    transfer = cost_model.transfer_seconds(math.ceil(parameters / fragments), wire, islands, link)
+    a_round = cost_model.round_seconds(step, transfer, period, delay or 0, fragments)
     tokens = arguments.tokens and f"{arguments.tokens * ranks * period / a_round:,.0f}"
     return {
         "Ranks": f"{ranks:,}",
-        "Period / delay": rule,
+        "Period / delay": "sync" if sync else f"{period} / {delay}",
         "Wire": wire,
         "MB a link": f"{cost_model.bytes_per_link(parameters, wire, islands) / 1e6:,.2f}",
         "Transfer, ms": f"{transfer * 1e3:,.1f}",
         "Round, ms": f"{a_round * 1e3:,.1f}",
         "Computing": f"{period * step / a_round:.1%}",
         "Tokens a second": tokens or "",
-        "Hidden by": "" if rule == "sync" else f"{cost_model.delay_that_hides(step, transfer):,}",
+        "Delay needed": "" if sync else f"{cost_model.delay_that_hides(step, transfer):,}",
     }
