@@ -37,7 +37,7 @@ def _report(page: Path) -> str:
             from mpitrain.report import write_report
         except InputError as error:
             return f"There is no report: {error}"
-        write_report([page.parent], page)
+        write_report([page.parent], page, formats=["svg"])  # PDFs take three times as long
     return f"The report is {page}"
 
 

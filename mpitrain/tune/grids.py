@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.model_selection import ParameterGrid
 
 from mpitrain.tune.search import Setting
@@ -50,7 +50,7 @@ class Identities:
 def _start(key: str, values: list[Any], defaults: dict[str, Any]) -> Any:
     if key in defaults:
         # An exact match comes first: max_features=1 is one column, and 1.0 is all of them.
-        for matches in (_same, _close):
+        for matches in (_same, _alike):
             for value in values:
                 if matches(value, defaults[key]):
                     return value
@@ -67,12 +67,12 @@ def _same(one: Any, other: Any) -> bool:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, np.ndarray):
         return np.array_equal(one, other)
-    if hasattr(one, "get_params") and not isinstance(one, type):
-        return _same(one.get_params(deep=False), other.get_params(deep=False))
     return one is other or (one == other) is True
 
 
-def _close(one: Any, other: Any) -> bool:
-    """`np.logspace` and `np.linspace` miss round numbers by a rounding error."""
+def _alike(one: Any, other: Any) -> bool:
+    """Estimators with equal parameters, or numbers as near as `np.logspace` gets to round ones."""
+    if type(one) is type(other) and isinstance(one, BaseEstimator):
+        return _same(one.get_params(deep=False), other.get_params(deep=False))
     numbers = isinstance(one, Real) and isinstance(other, Real)
     return numbers and bool(np.isclose(float(one), float(other), rtol=1e-9, atol=0))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,12 @@ from mpitrain.comm.groups import Groups
 from mpitrain.comm.world import World
 from mpitrain.errors import Failure, InputError, shared
 from mpitrain.job import Job
-from mpitrain.progress_bar import ProgressBar
 from mpitrain.run_folder import RunFolder, binding_keys
 from mpitrain.tune.findings import Findings
 from mpitrain.tune.folder import TuningFolder
 from mpitrain.tune.journal import Entry
 from mpitrain.tune.plan import Plan
+from mpitrain.tune.progress import Progress
 from mpitrain.tune.runs import Runs, name_of
 from mpitrain.tune.search import Outcome, Setting, Stage, StepwiseSearch
 from mpitrain.vitals import sign_of_life
@@ -46,32 +46,27 @@ def tune(job: Job, out: Path, world: World, quiet: bool = False) -> dict[str, An
         if not silent:
             layout = f"{_some(groups.count, 'group')} of {_some(size, 'rank')}"
             print(*plan.describe(), layout, sep="\n", file=sys.stderr, flush=True)
-        return _Tuner(plan, folder, runs, world, silent).run()
+        progress = parts.enter_context(closing(Progress(plan, silent)))
+        return _Tuner(plan, folder, runs, world, progress).run()
 
 
 class _Tuner:
     """Every rank follows the same search, and rank 0 writes it down."""
 
     def __init__(
-        self, plan: Plan, folder: TuningFolder, runs: Runs, world: World, silent: bool
+        self, plan: Plan, folder: TuningFolder, runs: Runs, world: World, progress: Progress
     ) -> None:
         self._plan, self._folder, self._runs, self._world = plan, folder, runs, world
-        self._silent, self._metric = silent, plan.options.metric
-        self._findings = Findings(plan)
-        self._trials_per_pass = sum(len(each.values) for each in plan.candidates.values())
-        # Progress counts the trials of all stages, then the folds and the final model.
-        self._done = 0
-        self._bar = ProgressBar(self._trials_per_pass + plan.folds + 1, "trial", silent=silent)
+        self._progress, self._findings = progress, Findings(plan)
+        self._metric = plan.options.metric
 
     def run(self) -> dict[str, Any]:
-        search = StepwiseSearch(self._evaluate, self._identify, self._metric != "val_loss")
+        higher_is_better = self._metric == "val_accuracy"
+        search = StepwiseSearch(self._evaluate, self._identify, higher_is_better)
         values = {key: each.values for key, each in self._plan.candidates.items()}
-        try:
-            for stage in search.stages(values, {}, self._plan.options.repeat):
-                self._end_stage(stage)
-            self._train_winner()
-        finally:
-            self._bar.close()
+        for stage in search.stages(values, {}, self._plan.options.repeat):
+            self._end_stage(stage)
+        self._train_winner()
         return self._findings.tuning()
 
     def _identify(self, setting: Setting) -> Hashable:
@@ -85,29 +80,24 @@ class _Tuner:
             return Outcome(error=str(error))
 
     def _evaluate(self, settings: list[Setting]) -> list[Outcome]:
-        stages, keys = len(self._findings.stages), list(self._plan.candidates)
-        key = keys[stages % len(keys)]
-        if stages >= len(keys):  # how many more passes there will be, nobody knows
-            self._bar.close()
-            total = (stages // len(keys) + 1) * self._trials_per_pass + self._plan.folds + 1
-            self._bar = ProgressBar(total, "trial", self._done, self._silent)
-        trials = list(map(self._trial, settings))
-        labels = (f"{key} = {setting[key]!r}" for setting in settings)
-        jobs = {
-            label: job for label, job in zip(labels, trials, strict=True) if isinstance(job, Job)
-        }
-        outcomes = iter(self._train(jobs))
-        return [next(outcomes) if isinstance(trial, Job) else trial for trial in trials]
+        keys = list(self._plan.candidates)
+        passes, place = divmod(len(self._findings.stages), len(keys))
+        self._progress.reach_pass(passes + 1)
+        trials = {f"{keys[place]} = {each[keys[place]]!r}": self._trial(each) for each in settings}
+        trained = self._train({label: job for label, job in trials.items() if isinstance(job, Job)})
+        return [trained[label] if isinstance(job, Job) else job for label, job in trials.items()]
 
-    def _train(self, labelled: dict[str, Job]) -> list[Outcome]:
+    def _train(self, jobs: dict[str, Job]) -> dict[str, Outcome]:
+        """Both are by the labels that the user sees."""
+        labels = list(jobs)
+        logs = {label: RunFolder(self._folder.run(name_of(jobs[label]))).metrics for label in jobs}
+
         def announce(place: int, entry: Entry) -> None:
-            outcome = self._outcome(entry)
-            result = f"failed: {outcome.error}" if outcome.error else f"{outcome.score:.4f}"
-            self._say(f"  {list(labelled)[place]}: {result}")
-            self._done += 1
-            self._bar.update(self._done)
+            self._progress.end_run(labels[place], self._outcome(entry))
 
-        return list(map(self._outcome, self._runs.train(list(labelled.values()), announce)))
+        with self._progress.following(logs):
+            entries = self._runs.train(list(jobs.values()), announce)
+        return dict(zip(labels, map(self._outcome, entries), strict=True))
 
     def _outcome(self, entry: Entry) -> Outcome:
         if self._metric in entry:
@@ -116,13 +106,12 @@ class _Tuner:
 
     def _end_stage(self, stage: Stage) -> None:
         self._findings.stages.append(stage)
-        self._done = sum(len(each.trials) for each in self._findings.stages)
+        self._progress.end_stage(stage)
         if stage.best is None:
             self._publish()
             trials = (self._trial(trial.setting) for trial in stage.trials)
             self._runs.forget([job for job in trials if isinstance(job, Job)])
             raise shared(stage.failure())
-        self._say(f"chose {stage.key} = {stage.best.setting[stage.key]!r}")
         # While a restart only goes over old ground, the files are already further on.
         if self._runs.trained:
             self._publish()
@@ -135,7 +124,7 @@ class _Tuner:
         self._world.on_first_rank(lambda: self._folder.write_best(self._plan.tables(best)))
         jobs = {"final model": final}
         jobs |= {f"fold {n} of {folds}": self._plan.fold(best, n) for n in range(1, folds + 1)}
-        self._findings.final, *self._findings.folds = self._train(jobs)
+        self._findings.final, *self._findings.folds = self._train(jobs).values()
         self._publish()
         if error := self._findings.final.error:
             self._runs.forget([final])
@@ -148,10 +137,6 @@ class _Tuner:
             self._folder.write_trials(self._findings.rows())
 
         self._world.on_first_rank(write)
-
-    def _say(self, line: str) -> None:
-        if not self._silent:
-            self._bar.write(line)
 
 
 def _some(count: int, noun: str) -> str:

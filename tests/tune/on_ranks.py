@@ -98,8 +98,9 @@ def test_a_finished_search_is_left_alone_but_can_be_widened(folder, trained):
             search(folder, table, change)
 
 
-def test_short_trials_are_followed_by_a_full_final_run(folder):
-    search(folder, '"inner.lr" = [0.1, 0.5]\nfolds = 0\ntrial_steps = 5')
+def test_short_trials_by_accuracy_are_followed_by_a_full_final_run(folder):
+    table = '"inner.lr" = [0.0, 0.5]\nfolds = 0\ntrial_steps = 5\nmetric = "val_accuracy"'
+    assert search(folder, table)["best"] == {"inner.lr": 0.5}
     assert sorted(summary(run)["steps"] for run in folder.glob("out/runs/*")) == [5, 5, 12]
     assert (summary(folder / "out/final")["steps"], summary(folder / "out/final")["ranks"]) == (
         12,

@@ -1,13 +1,15 @@
 """The `[tune]` table, and the jobs and files that come of it."""
 
 import csv
+import queue
 import tomllib
 
 import pytest
 
 from mpitrain import job_file
 from mpitrain.errors import InputError
-from mpitrain.tune import check_job
+from mpitrain.progress_bar import ProgressBar
+from mpitrain.tune import check_job, progress
 from mpitrain.tune.folder import TuningFolder
 from mpitrain.tune.journal import Journal
 from mpitrain.tune.plan import Plan
@@ -122,3 +124,14 @@ def test_a_spreadsheet_finds_no_formula_in_the_table(tmp_path):
     TuningFolder(tmp_path).write_trials([{"text": "=1+1", "number": -1, "word": "adamw"}])
     rows = list(csv.reader((tmp_path / "trials.csv").read_text().splitlines()))
     assert rows[1] == ["'=1+1'", "-1", "adamw"]
+
+
+def test_a_long_run_says_which_step_it_is_on(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "STEPS_EVERY_SECONDS", 0.001)
+    (tmp_path / "begun").write_text(
+        '{"step": 1199, "loss": 1}\n{"step": 1200, "loss": 1}\n{"step": 12'
+    )
+    monkeypatch.setattr(ProgressBar, "write", (lines := queue.Queue()).put)
+    shown = progress.Progress(Plan(job("seed = [1, 2]")), silent=False)
+    with shown.following({"seed = 2": tmp_path / "waiting", "seed = 1": tmp_path / "begun"}):
+        assert lines.get(timeout=60) == "  seed = 1 is at step 1,200"

@@ -44,11 +44,19 @@ class Linear:
         self._batches += 1
         if self._fault and self._batches == 8:
             self._misbehave()
+        loss, self.grads = self._loss_and_grad(batch)
+        return loss
+
+    def evaluate(self, batch):
+        right = (batch.inputs @ self.params).argmax(axis=1) == batch.targets
+        return {"loss": self._loss_and_grad(batch)[0], "accuracy": right.mean()}
+
+    def _loss_and_grad(self, batch):
         logits = batch.inputs @ self.params
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         chances, truth = odds / odds.sum(axis=1, keepdims=True), np.eye(3)[batch.targets]
-        self.grads = batch.inputs.T @ (chances - truth) / len(truth)
-        return -np.log((chances * truth).sum(axis=1)).mean()
+        loss = -np.log((chances * truth).sum(axis=1)).mean()
+        return loss, batch.inputs.T @ (chances - truth) / len(truth)
 
     def _misbehave(self):
         from mpitrain.comm.world import everyone
