@@ -116,7 +116,10 @@ class Bulletin:
         records, self._posted = self._posted, []
         if not records:
             return
+        # It travels beside the round's transfer, whose time would otherwise count twice.
+        transferring = self._replica.traffic.transfer_seconds
         board = self._reducer.wait_on_host()
+        self._replica.traffic.transfer_seconds = transferring
         mean = {name: board[span] for name, span in self._at.items()}
         for n, (record, loss) in enumerate(zip(records, mean["losses"].tolist(), strict=False)):
             if not math.isfinite(loss):

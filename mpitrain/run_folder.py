@@ -53,8 +53,9 @@ class RunFolder:
         stored = job_file.load(self.job)
         if job.outer.period == "auto" and stored.outer.period != "auto":
             chosen = {"period": stored.outer.period, "delay": stored.outer.delay}
-            outer = job.outer.changed(**chosen, wire=job.outer.wire or stored.outer.wire)
-            job = job.model_copy(update={"outer": outer})
+            for key in ("wire", "fragments"):
+                chosen[key] = getattr(job.outer, key) or getattr(stored.outer, key)
+            job = job.model_copy(update={"outer": job.outer.changed(**chosen)})
         before, now = binding_keys(stored), binding_keys(job)
         for key in now | before:
             longer = key == "train.steps" and now[key] > before[key]

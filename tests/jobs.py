@@ -60,3 +60,9 @@ def the_error(result):
     lines = [line for line in result.stderr.splitlines() if line.startswith("mpitrain: ")]
     assert len(lines) == 1 and "Traceback" not in result.stderr, result.stderr
     return lines[0]
+
+
+def steps_logged(out):
+    """How far a run has come, whether or not it is going."""
+    path = out / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -66,3 +67,16 @@ LIBRARIES = {
         },
     ),
 }
+
+
+def wait_until(condition, timeout=240, pause=0.01):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "what was awaited never came"
+        time.sleep(pause)
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]

@@ -17,9 +17,6 @@ from mpitrain.errors import InputError, shared
 from mpitrain.files import open_hdf5
 from mpitrain.ops import Array
 
-_MEAN, _RESIDUAL = "outer.flight.mean", "outer.flight.residual"
-_OWNER_RESIDUAL = "outer.flight.owner_residual"
-
 
 @dataclass
 class Found:
@@ -71,16 +68,18 @@ def _load_means(folder: Path, manifest: Manifest, state: Mapping[str, Array], wo
     flight. Only what a narrow wire's shard owners lost in their last rounding is let go.
     """
     with world.together(), _open(folder, 0) as file:
-        had_residual = _RESIDUAL in file  # a lone rank sends nothing, and so rounds nothing
+        stored = set(file)
     for name, array in state.items():
-        if name == _OWNER_RESIDUAL or (name == _RESIDUAL and not had_residual):
+        flight, _, part = name.rpartition(".")
+        # A lone rank rounds nothing, so it neither leaves a residual nor has a place for one.
+        if part == "owner_residual" or (part == "residual" and name not in stored):
             continue
-        owed = [_RESIDUAL] if name == _MEAN and had_residual and _RESIDUAL not in state else []
+        owed = ({f"{flight}.residual"} & stored) - set(state) if part == "mean" else set()
         total = np.zeros(array.shape, np.float64)  # so that values all ranks shared stay exact
         with world.together():
             for rank in _share(manifest, world):
-                for part in (name, *owed):
-                    total += _read(folder, rank, part, array)
+                for term in (name, *owed):
+                    total += _read(folder, rank, term, array)
         world.all_reduce(total)
         total /= manifest.ranks
         ops.of(array).upload(total.astype(array.dtype), array)

@@ -6,7 +6,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Literal, NoReturn, TypeVar
 
@@ -173,11 +173,13 @@ def abort(report: Callable[[], object], exit_code: int) -> NoReturn:
     """End every rank after `report` has printed why."""
     # When all ranks fail alike, the first aborts before the others repeat its message.
     time.sleep(min(0.5 * MPI.COMM_WORLD.rank, 2.0))
-    report()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    sys.stderr = sys.__stderr__  # torch.distributed's excepthook would hold the text back
+    with suppress(Exception):  # nothing may keep the other ranks waiting, not even a full log
+        report()
+        sys.stdout.flush()
+        sys.stderr.flush()
     time.sleep(0.1)  # the launcher may otherwise kill us before it has forwarded the text
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI's own notice adds nothing
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice adds nothing
     MPI.COMM_WORLD.Abort(exit_code)
 
 
