@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Add a GPU with `make demo EXTRAS=mpich,cuda13`. Leave `mpich` out to use the machine's own MPI.
 EXTRAS ?= mpich
+CUDA ?= cuda13
 comma := ,
 INSTALLED := .venv/.installed-$(subst $(comma),-,$(EXTRAS))
 
@@ -16,6 +17,7 @@ test-slow: $(INSTALLED)-test
 	.venv/bin/pytest -m slow
 
 test-gpu: $(INSTALLED)-test
+	.venv/bin/python -m pip install --quiet --editable ".[$(CUDA)]"
 	.venv/bin/pytest -m gpu
 
 lint: $(INSTALLED)-test

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.timing import side_by_side
+from benchmarks.timing import side_by_side, table
 from mpitrain import hardware, job_file
 from mpitrain.comm.world import everyone
 from mpitrain.learner import Learner
@@ -113,12 +113,6 @@ def cuda_row(case, deterministic, seconds):
 
 def milliseconds(*seconds):
     return [f"{1e3 * each:.3g}" for each in seconds]
-
-
-def table(header, rows):
-    print(f"| {header} |\n|{'---|' * (header.count('|') + 1)}", flush=True)
-    for row in rows:
-        print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
 def main():

@@ -29,3 +29,10 @@ def side_by_side(steps, seconds=2.0, turns=5, wait=lambda: None):
             time.sleep(0.02)  # the last rival's threads spin for a while before they sleep
             times[name].append(mean_of(step, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def table(header, rows):
+    """Print Markdown."""
+    print(f"| {header} |\n|{'---|' * (header.count('|') + 1)}", flush=True)
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -88,7 +88,7 @@ class Block:
 
     def backward(self, dstream: Array) -> None:
         self.mlp_norm.backward(self.mlp.backward(dstream), dstream)
-        self.attention_norm.backward(self.attention.backward(dstream), dstream)
+        self.attention_norm.backward(self.attention.backward(dstream, self.mlp.after), dstream)
 
 
 class GPT(Model):

@@ -53,12 +53,12 @@ class Linear:
 
     def forward(self, x: Array, out: Array) -> Array:
         self.x = x
-        self.ops.linear(x, self.matrix.weight, value_of(self.bias), out)
+        self.ops.linear(x, self.matrix.weight, self.bias and self.bias.weight, out)
         return out
 
-    def backward(self, dout: Array, dx: Array | None) -> Array:
+    def backward(self, dout: Array, dx: Array | None, sum_bias: bool = True) -> Array:
         self.ops.matmul(dout, self.x, self.matrix.grad, transpose_a=True)
-        if self.bias:
+        if self.bias and sum_bias:
             self.ops.sum_rows(dout, self.bias.grad)
         if dx is not None:
             self.ops.matmul(dout, self.matrix.weight, dx)
@@ -108,8 +108,8 @@ class SelfAttention:
         self.turns = self.ops.xp.asarray(rotary_turns(context, size)) if rotary else None
         self.qkv, self.mixed = space.kept(3 * width), space.kept(width)
         self.stats = self.ops.zeros((batch, heads, context))
-        self.scales = self.ops.zeros((space.rows, 2 * heads))
-        self.branch, self.dqkv = space.scratch("branch", width), space.scratch("dqkv", 3 * width)
+        self.scales = self.ops.zeros((space.rows, 2 * heads)) if rotary else None
+        self.branch = space.scratch("branch", width)
 
     def forward(self, x: Array) -> Array:
         self.project.forward(x, self.qkv)
@@ -118,12 +118,14 @@ class SelfAttention:
         self.attend.forward(self.qkv, self.mixed, self.stats)
         return self.merge.forward(self.mixed, self.branch)
 
-    def backward(self, dout: Array) -> Array:
+    def backward(self, dout: Array, spare: Array) -> Array:
+        """`spare` is memory that has served its purpose, at least as large as `qkv`."""
+        dqkv = spare.reshape(-1)[: self.qkv.size].reshape(self.qkv.shape)
         dmixed = self.merge.backward(dout, self.branch)
-        self.attend.backward(self.qkv, self.mixed, self.stats, dmixed, self.dqkv)
+        self.attend.backward(self.qkv, self.mixed, self.stats, dmixed, dqkv)
         if self.turns is not None:
-            self.ops.rotate_grad(self.qkv, self.turns, self.scales, self.dqkv)
-        return self.project.backward(self.dqkv, self.branch)
+            self.ops.rotate_grad(self.qkv, self.turns, self.scales, dqkv)
+        return self.project.backward(dqkv, self.branch)
 
 
 def rotary_turns(context: int, size: int) -> np.ndarray:
@@ -155,8 +157,8 @@ class FeedForward:
 
     def backward(self, dout: Array) -> Array:
         dwide = self.down.backward(dout, self.after)  # which has served by the time it is written
-        self.ops.activate_grad(self.activation, self.before, dwide)
-        return self.up.backward(dwide, self.branch)
+        self.ops.activate_grad(self.activation, self.before, dwide, grad_of(self.up.bias))
+        return self.up.backward(dwide, self.branch, sum_bias=False)
 
 
 class CrossEntropy:

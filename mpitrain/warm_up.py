@@ -35,12 +35,15 @@ def _run_every_kernel(learner: Learner) -> None:
     outer, device = learner.job.outer, learner.ops
     for _ in range(1 if device.name == "cpu" else 2):  # a GPU records the second
         learner.step(0)
-    divide(bulletin_like := device.zeros(1, np.float64), bulletin_like, 1)
+    board = device.zeros(1, np.float64)  # what a bulletin does
+    board[...] = learner.loss
+    divide(board, board**2, 1)
     if outer.kind != "sync":
         keys: dict[str, Any] = {"kind": outer.kind, "period": 1, "penalty": outer.penalty}
         rounds = Rounds(device.zeros(WIRE_BLOCK), world=alone(), **keys)
         rounds.step()
         rounds.step()
+        rounds.diagnostics()
         rounds.finish()
     for wire in [outer.wire] if outer.wire else BITS:
         for coder in {device, ops.host()} if wire != "float32" else ():

@@ -147,7 +147,7 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-        """out = x weightᵀ + bias."""
+        """out = x weightᵀ + bias. The bias may be of `dtype` too."""
 
     @abstractmethod
     def sum_rows(self, x: Array, out: Array) -> None:
@@ -209,8 +209,10 @@ class Ops(ABC):
         """out = f(x). GELU is GPT-2's tanh form."""
 
     @abstractmethod
-    def activate_grad(self, kind: Activation, x: Array, dout: Array) -> None:
-        """dout *= f′(x)."""
+    def activate_grad(
+        self, kind: Activation, x: Array, dout: Array, dbias: Array | None = None
+    ) -> None:
+        """dout *= f′(x), and then dbias[column] = Σ dout[:, column]."""
 
     @abstractmethod
     def rotate(self, qkv: Array, turns: Array, scales: Array) -> None:
@@ -227,9 +229,9 @@ class Ops(ABC):
     @abstractmethod
     def attention(self, batch: int, context: int, heads: int, size: int) -> Attention: ...
 
+    @abstractmethod
     def images(self) -> "ImageOps":
         """Convolution, batch norm and pooling, with scratch memory for one model."""
-        raise NotImplementedError
 
     @abstractmethod
     def cross_entropy(

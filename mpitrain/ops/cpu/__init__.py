@@ -133,8 +133,12 @@ class CpuOps(Ops):
     def activate(self, kind: Activation, x: Array, out: Array) -> None:
         layers.ACTIVATIONS[kind][0](x.reshape(-1), out.reshape(-1))
 
-    def activate_grad(self, kind: Activation, x: Array, dout: Array) -> None:
+    def activate_grad(
+        self, kind: Activation, x: Array, dout: Array, dbias: Array | None = None
+    ) -> None:
         layers.ACTIVATIONS[kind][1](x.reshape(-1), dout.reshape(-1))
+        if dbias is not None:
+            self.sum_rows(dout, dbias)
 
     def rotate(self, qkv: Array, turns: Array, scales: Array) -> None:
         layers.rotate(qkv.reshape(len(qkv), -1, *turns.shape[1:]), turns, scales)
