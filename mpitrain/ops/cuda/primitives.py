@@ -16,6 +16,7 @@ from mpitrain.ops.base import (
 from mpitrain.ops.cuda import reductions
 from mpitrain.ops.cuda.runtime import Runtime
 from mpitrain.ops.cuda.source import lanes, pack, runs
+from mpitrain.ops.images import ImageOps
 
 if TYPE_CHECKING:
     from mpitrain.ops.cuda.blas import Blas
@@ -211,6 +212,11 @@ class CudaOps(Runtime):
         from mpitrain.ops.cuda.attention import FlashAttention
 
         return FlashAttention(self.device, batch, context, heads, size)
+
+    def images(self) -> ImageOps:
+        from mpitrain.ops.cuda.images import CudaImageOps
+
+        return CudaImageOps(self)
 
     def cross_entropy(
         self, logits: Array, targets: Array, classes: int, scale: float, losses: Array
