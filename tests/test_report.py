@@ -142,6 +142,13 @@ def test_the_loss_is_drawn_against_steps_and_time_with_the_final_validation(tmp_
         assert rings.get_xydata().tolist() == [[48, 1.25]]
 
 
+def test_a_run_that_blew_up_does_not_flatten_the_others(tmp_path):
+    with (write_run(tmp_path) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 25, "seconds": 25, "loss": 1e30, "val_loss": NaN}\n')
+    bottom, top = next(curves.loss_plates(read_folders([tmp_path])[0])).figure.axes[0].get_ylim()
+    assert 0 < bottom < 1.04 and 2 < top < 10
+
+
 @given(st.integers(1, 100_000))
 def test_smoothing_bounds_the_points_and_keeps_a_straight_line(steps):
     along = np.arange(steps, dtype=float)
@@ -184,7 +191,7 @@ def test_a_hyperparameters_plot_holds_its_scores_and_the_last_choice(tmp_path):
         ("job.toml", "[train", r"job\.toml is not TOML"),
         ("job.toml", None, r"cannot read .*job\.toml"),
         ("metrics.jsonl", None, "holds no run"),
-        ("metrics.jsonl", '{"step": 7, "seconds": 1, "compute": 2}\n', "damaged at step 7"),
+        ("metrics.jsonl", '{"step": 7, "seconds": 1, "loss": null}\n', "damaged at step 7"),
         ("summary.json", '{"version": 99}', "format 99"),
         ("tuning.json", '{"version": 99}', "format 99"),
         ("tuning.json", '{"version": 1, "metric": "m", "stages": [{}]}', r"at stages\.0\.key"),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -41,7 +41,7 @@ _DIAGNOSTICS = {
 
 
 def loss_plates(runs: Sequence[Run]) -> Iterator[Plate]:
-    if not any("loss" in run.series for run in runs):
+    if not any(run.steps for run in runs):
         return
     marks = (
         "Lines are the training loss, averaged over nearby steps. Rings are the validation loss."
@@ -99,7 +99,9 @@ def _loss(runs: Sequence[Run], along: Along, name: str, caption: str) -> Plate:
                 axes.plot(getattr(points, along), points.value, "o", color=colour, mfc="white")
                 shown += [*points.value[points.step >= opening], points.value[-1]]
         low, high = axes.dataLim.y0, max(filter(math.isfinite, shown), default=-math.inf)
-        if high > low:
+        # A run that blew up leaves the plot, instead of flattening the others.
+        first = max(run.series["loss"].value[0] for run in runs if run.steps)
+        if (high := min(high, first + 2 * abs(first))) > low:
             axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
         _finish(axes, along, "loss")
     return Plate(name, figure, caption)
@@ -114,7 +116,7 @@ def _validations(run: Run, measure: str) -> Series | None:
     return Series(*np.array(rows[:: -math.ceil(len(rows) / MOST_MARKS)]).T) if rows else None
 
 
-def _look(index: int, run: Run) -> dict[str, str]:
+def _look(index: int, run: Run) -> dict[str, Any]:
     return style.line(index) | {"label": style.label(run.name)}
 
 

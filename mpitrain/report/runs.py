@@ -84,6 +84,7 @@ def _read_metrics(path: Path) -> tuple[dict[str, Series], Timings | None]:
     for record in metrics.read(path):
         try:
             step, seconds = int(record["step"]), float(record["seconds"])
+            record["loss"] = float(record["loss"])
             if "compute" in record:
                 ends.append((step, seconds))
                 intervals.append(np.array([list(record[name]) for name in TIMINGS], np.float32))

@@ -99,8 +99,8 @@ def time_axis(axes: Axes) -> None:
     """Label an x axis of seconds in a unit that suits its length."""
     end = axes.get_xlim()[1]
     unit, name = next(pair for pair in _TIME_UNITS if end > 5 * pair[0] or pair[0] == 1)
-    ticks = unit * ticker.MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, end / unit)
-    axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
+    ticks = ticker.MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, end / unit)
+    axes.xaxis.set_major_locator(ticker.FixedLocator([unit * tick for tick in ticks]))
     axes.xaxis.set_major_formatter(lambda seconds, _: f"{seconds / unit:g}")
     axes.set_xlabel(f"training time ({name})")
 

@@ -1,7 +1,7 @@
 """The page's tables: how the runs did, and how their jobs differ."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def status(run: Run) -> str:
 
 
 def _result(run: Run, measures: list[str]) -> dict[str, str]:
-    so_far = {"steps": run.steps}
+    so_far: dict[str, Any] = {"steps": run.steps}
     if loss := run.series.get("loss"):
         closing = loss.value[-max(1, round(CLOSING * len(loss.value))) :]
         so_far |= {"loss": closing.mean(), "train_seconds": loss.seconds[-1]}

@@ -48,12 +48,13 @@ class Tuning(pydantic.BaseModel):
 
     def failures(self) -> list[tuple[str, str]]:
         """Each setting that could not be scored, and why."""
-        return [
+        failed = [
             (f"{stage.key} = {setting(trial.value)}", trial.error)
             for stage in self.stages
             for trial in stage.trials
             if trial.error
         ]
+        return list(dict.fromkeys(failed))
 
 
 def read_tuning(folder: Path, name: str) -> Tuning:

@@ -44,7 +44,7 @@ class Net(nn.Module):
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
-        self.conv, self.norm = nn.Conv2d(2, 4, 2, bias=False), nn.BatchNorm2d(4)
+        self.conv, self.norm = nn.Conv2d(6, 4, 2, bias=False), nn.BatchNorm2d(4)
         self.frozen = nn.Linear(4, 4).requires_grad_(False)
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
         self.second.weight = self.first.weight
@@ -70,7 +70,7 @@ def everything(module):
 
 def descend(module, optimizer, rank, step, autocast=False):
     like, draws = module.conv.weight, torch.Generator().manual_seed(1000 * rank + step)
-    x, y = torch.randn(6, 2, 3, 3, generator=draws), torch.randn(6, 4, generator=draws)
+    x, y = torch.randn(6, 6, 3, 3, generator=draws), torch.randn(6, 4, generator=draws)
     with torch.autocast(like.device.type, torch.bfloat16, enabled=autocast):
         loss = (module(x.to(like)) - y.to(like)).square().mean()
     optimizer.zero_grad()
@@ -129,7 +129,12 @@ def assert_equals_serial_loop(
 
 @pytest.mark.parametrize(
     "keys",
-    [*map(settings, RULES), settings(delay=2), settings("co2", penalty="element", period=1)],
+    [
+        *map(settings, RULES),
+        settings(delay=2),
+        settings(delay=1, fragments=2),
+        settings("co2", penalty="element", period=1),
+    ],
 )
 def test_every_rule_equals_the_serial_loop(world, device, keys):
     assert_equals_serial_loop(world, lambda m: m.to(device, torch.float64), keys, 1e-9, "adamw")
@@ -323,7 +328,7 @@ def test_states_from_different_steps_are_refused(world):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.bfloat16(), r"conv.weight was float32 \[4, 2, 2, 2\] .* now bfloat16"),
+        (lambda m: m.bfloat16(), r"conv.weight was float32 \[4, 6, 2, 2\] .* now bfloat16"),
         (lambda m: m.frozen.requires_grad_(), "frozen.weight was not merged"),
         (lambda m: setattr(m, "first", nn.Linear(4, 5)), r"first.weight .* now float32 \[5, 4\]"),
         (lambda m: delattr(m, "conv"), "conv.weight .* now gone"),
@@ -374,16 +379,18 @@ def test_the_hugging_face_example(world, tmp_path, monkeypatch, capsys):
     tokenizer = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(letters))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "base")
+    torch.manual_seed(0)
     config = GPT2Config(vocab_size=256, n_positions=16, n_embd=16, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
     (tmp_path / "text").write_bytes(corpus())
     monkeypatch.chdir(tmp_path)
-    words = "example text --model base --context 16 --steps 20 --period 4 --lr 0.02"
+    words = "example text --model base --context 16 --steps 40 --period 4 --lr 0.005"
     monkeypatch.setattr(sys, "argv", words.split())
     runpy.run_path(str(ROOT / "examples/finetune_hugging_face.py"), run_name="__main__")
     if world.rank == 0:
         printed = capsys.readouterr().out.splitlines()
         before, after = (float(line.split()[-1]) for line in printed if "held-out" in line)
-        tokens = torch.tensor([tokenizer.encode(corpus(16).decode()).ids[:16]])
+        held_out = torch.tensor(tokenizer.encode(corpus().decode()).ids[: 8 * 16]).view(8, 16)
+        saved = GPT2LMHeadModel.from_pretrained("tuned")
         assert after < before - 1
-        assert GPT2LMHeadModel.from_pretrained("tuned")(tokens, labels=tokens).loss < before - 0.5
+        assert saved(held_out, labels=held_out).loss.item() == pytest.approx(after, abs=0.02)
