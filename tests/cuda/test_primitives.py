@@ -93,16 +93,8 @@ def test_activations(gpu, kind, columns):
     loosely = {"tolerance": 2 * ROUNDING}  # the hardware's tanh is approximate
     compare(gpu, "activate", kind, x, unwritten(*x.shape), **loosely)
     compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1), **loosely)
-
-    def with_sums(device, x, dout, dbias):
-        if device is gpu:
-            device.activate_grad(kind, x, dout, dbias)
-        else:
-            device.activate_grad(kind, x, dout)
-            device.sum_rows(dout, dbias)
-
     arguments = halves(300, columns), halves(300, columns, seed=1), normal(columns)
-    compare(gpu, with_sums, *arguments, **loosely)
+    compare(gpu, "activate_grad", kind, *arguments, **loosely)
 
 
 @pytest.mark.parametrize("heads, half", [(2, 16), (3, 7), (1, 35)])

@@ -87,10 +87,14 @@ Index index_in(Index extent, unsigned long long n) {
 
 extern "C" {
 
-void fault(const char* what) { problem = what; }
+void fault(const char* what) { problem = problem ? problem : what; }
 
-// What -fsanitize=alignment calls.
-void __ubsan_handle_type_mismatch_v1(void*, void*) { fault("a misaligned address"); }
+// What -fsanitize=alignment calls. The access itself could crash, so the thread is given up.
+void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  fault("a misaligned address");
+  fibers[running].started = false;
+  stop_thread(FINISHED);
+}
 
 void stop_thread(Stop why) {
   fibers[running].stop = why;
