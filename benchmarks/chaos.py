@@ -132,9 +132,7 @@ def main():
         chaos = Chaos(Path(folder), LIBRARIES[arguments.library], arguments.ranks, arguments.seed)
         different = chaos.run(cases, arguments.kills)
     print(*(f"{what}: {count}" for what, count in chaos.tally.items()), sep="\n")
-    print(
-        f"{len(cases) - len(different)} of {len(cases)} runs equal their unbroken runs, and none hung"
-    )
+    print(f"{len(cases) - len(different)} of {len(cases)} runs equal unbroken ones; none hung")
     sys.exit(f"different: {', '.join(different)}" if different else 0)
 
 

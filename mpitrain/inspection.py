@@ -20,7 +20,8 @@ def describe(path: Path) -> Iterator[str]:
     folder = path if path.is_dir() else path.parent
     if folder.name.startswith("step-") or (folder / store.MANIFEST).exists():
         return _checkpoint(folder)
-    for candidate in (folder, folder / "final", *[folder.parent][: folder.name == "checkpoints"]):
+    run = folder.parent if folder.name == "checkpoints" else folder
+    for candidate in (run, run / "final"):  # the second is a tuning's
         if RunFolder(candidate).job.exists():
             return _run(RunFolder(candidate))
     raise InputError(f"{path} is neither a run nor a checkpoint: it has no job.toml or manifest")

@@ -35,8 +35,8 @@ class Run:
         world.on_first_rank(lambda: journal.open(folder, self.replica.steps, quiet))
         self.bulletin = Bulletin(self.replica, self.job.outer.steps, self._clock, journal.publish)
         parts.enter_context(world.closing(self.bulletin.close))
-        keep, data = self.job.checkpoint.keep, self._learner.data.fingerprint
-        self._saver = parts.enter_context(saving(folder, keep, data, world))
+        data = self._learner.data.fingerprint
+        self._saver = parts.enter_context(saving(folder, self.job, data, world))
         self._vote = parts.enter_context(voting(world, self._wants_to_stop))
         parts.callback(setattr, vitals, "step", None)
         world.barrier()

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -33,6 +34,20 @@ def binding_keys(job: "Job") -> dict[str, Any]:
     return {key: value for key, value in keys.items() if not key.startswith(_FREE_KEYS)}
 
 
+def _require_same_job(holder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    for key in now | before:
+        longer = key == "train.steps" and now[key] > before[key]
+        if before.get(key) != now.get(key) and not longer:
+            raise InputError(
+                f"{holder} holds a different job: {key} is {before.get(key)!r} there and "
+                f"{now.get(key)!r} here; choose another --out"
+            )
+
+
+def _without_paths(keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if not os.path.isabs(str(value))}
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,14 +71,14 @@ class RunFolder:
             for key in ("wire", "fragments"):
                 chosen[key] = getattr(job.outer, key) or getattr(stored.outer, key)
             job = job.model_copy(update={"outer": job.outer.changed(**chosen)})
-        before, now = binding_keys(stored), binding_keys(job)
-        for key in now | before:
-            longer = key == "train.steps" and now[key] > before[key]
-            if before.get(key) != now.get(key) and not longer:
-                raise InputError(
-                    f"{self.path} holds a different job: {key} is {before.get(key)!r} there and "
-                    f"{now.get(key)!r} here; choose another --out"
-                )
+        keys = binding_keys(job)
+        _require_same_job(self.path, binding_keys(stored), keys)
+        # job.toml may itself have been edited. That is allowed for files that have moved.
+        for checkpoint in store.newest_first(self.checkpoints):
+            with suppress(store.Damaged):
+                saved = job_file.parse(tomllib.loads(store.read_manifest(checkpoint).job))
+                _require_same_job(checkpoint, *map(_without_paths, (binding_keys(saved), keys)))
+                break
         return job
 
     def finished(self, job: "Job") -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """What a run has taken over all its starts, and the `summary.json` that comes of it."""
 
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -20,8 +19,7 @@ def totals(replica: Replica, watch: Stopwatch, earlier: dict[str, float]) -> dic
     """Add this start's figures to those in the checkpoint that it began from. Collective."""
     world, steps = replica.world, replica.steps - earlier.get("steps", 0)
     everyone = world.gather(asdict(replica.traffic) | {"seconds": watch.read("train")})
-    sums = Counter(earlier)
-    sums.update(
+    new = dict(
         steps=steps,
         starts=1,
         tokens=steps * replica.learner.targets_per_step * world.size,
@@ -30,7 +28,7 @@ def totals(replica: Replica, watch: Stopwatch, earlier: dict[str, float]) -> dic
         train_seconds=max(rank["seconds"] for rank in everyone),
         **{f"{phase}_seconds": watch.read(phase) for phase in OTHER_PHASES},
     )
-    return dict(sums)
+    return {name: earlier.get(name, 0) + value for name, value in new.items()}
 
 
 def summarise(

@@ -14,6 +14,7 @@ from mpitrain.comm.progress import POLL_SECONDS, Steps, Transfer, until
 from mpitrain.comm.world import World
 from mpitrain.errors import Failure, not_finite, shared
 from mpitrain.files import sync, writing
+from mpitrain.job import Job
 from mpitrain.ops import Array
 from mpitrain.run_folder import RunFolder
 
@@ -21,8 +22,8 @@ from mpitrain.run_folder import RunFolder
 class Saver:
     """One checkpoint at a time. If it fails on any rank, the next `wait` raises that on all."""
 
-    def __init__(self, folder: RunFolder, keep: int, data: str, world: World) -> None:
-        self._folder, self._keep, self._data = folder, keep, data
+    def __init__(self, folder: RunFolder, job: Job, data: str, world: World) -> None:
+        self._folder, self._job, self._data = folder, job, data
         self._world = world.split(0)  # the writer's thread starts collectives at its own times
         self._writer: threading.Thread | None = None
         self._writing: Steps = iter(())
@@ -76,8 +77,8 @@ class Saver:
         def commit() -> None:
             with writing(self._folder.metrics):
                 sync(self._folder.metrics)  # or a crash of the node could leave steps out of it
-            store.commit(folder, store.Manifest(steps, self._data, totals, files))
-            store.prune(checkpoints, self._keep)
+            store.commit(folder, store.Manifest(steps, self._job.toml(), self._data, totals, files))
+            store.prune(checkpoints, self._job.checkpoint.keep)
 
         try:
             yield from self._together(write_own_file, files)
@@ -102,9 +103,9 @@ class Saver:
 
 
 @contextmanager
-def saving(folder: RunFolder, keep: int, data: str, world: World) -> Iterator[Saver]:
+def saving(folder: RunFolder, job: Job, data: str, world: World) -> Iterator[Saver]:
     """Collective. `data` is the data's fingerprint."""
-    saver = Saver(folder, keep, data, world)
+    saver = Saver(folder, job, data, world)
     try:
         with world.closing(saver.close):
             yield saver

@@ -31,7 +31,8 @@ class Damaged(InputError):
 @dataclass(frozen=True)
 class Manifest:
     steps: int
-    # The data's fingerprint.
+    # The job as TOML, and its data's fingerprint.
+    job: str
     data: str
     # What the run has taken so far, for its summary.
     totals: dict[str, float]
@@ -107,16 +108,17 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
-        newer, checksum = fields["version"] > VERSION, fields.pop("sha256", None)
+        if fields["version"] <= VERSION:
+            checksum = fields.pop("sha256")
+            manifest = Manifest(*(fields[name] for name in Manifest.__annotations__))
     except OSError as error:
         raise _unreadable(path, error) from error
     except (ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{path} is cut short or garbled") from error
-    if newer:
-        require_known_version(folder, "checkpoint", fields["version"], VERSION)
+    require_known_version(folder, "checkpoint", fields["version"], VERSION)
     if checksum != _fields_sha256(fields):
         raise Damaged(f"{path} does not match its checksum")
-    return Manifest(fields["steps"], fields["data"], fields["totals"], fields["files"])
+    return manifest
 
 
 def verify(folder: Path, manifest: Manifest, rank: int) -> None:

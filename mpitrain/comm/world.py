@@ -173,7 +173,7 @@ def abort(report: Callable[[], object], exit_code: int) -> NoReturn:
     """End every rank after `report` has printed why."""
     # When all ranks fail alike, the first aborts before the others repeat its message.
     time.sleep(min(0.5 * MPI.COMM_WORLD.rank, 2.0))
-    sys.stderr = sys.__stderr__  # torch.distributed's excepthook would hold the text back
+    sys.stderr = sys.__stderr__ or sys.stderr  # torch.distributed swaps it for a buffer
     with suppress(Exception):  # nothing may keep the other ranks waiting, not even a full log
         report()
         sys.stdout.flush()

@@ -7,7 +7,10 @@ from tests.ranks import ROOT
 
 # A run fills the disk with its second checkpoint, and meets it read-only, and at last has room.
 SCRIPT = """
-train() { "$PYTHON" -m mpitrain train tiny.toml --set checkpoint.every_steps=10 "$@"; echo "exit $?"; }
+train() {
+    "$PYTHON" -m mpitrain train tiny.toml --set checkpoint.every_steps=10 "$@"
+    echo "exit $?"
+}
 mkdir disk && mount -t tmpfs -o size=640k none disk
 train --out disk/run -n 2
 ls -A disk/run/checkpoints

@@ -65,7 +65,8 @@ def test_a_second_job_is_refused_and_a_kill_leaves_nothing_running(mpi, tiny):
         second = mpi.mpitrain(None, "train", tiny, "--out", out, *ENDLESS, expect=2)
         assert "is in use by process" in the_error(second)
         assert "running as process" in mpi.mpitrain(None, "inspect", out).stdout
-        assert len(family := descendants(process.pid)) >= 3
+        family = descendants(process.pid)
+        assert len(family) >= 3
     finally:
         process.kill()
     finish(process, expect=-signal.SIGKILL)

@@ -20,7 +20,7 @@ VERSION_1 = Path(__file__).with_name("version_1")
 def write(checkpoints, steps):
     folder = store.folder_of(checkpoints, steps)
     entry = store.write_rank(folder, 0, {"params": np.arange(9, dtype=np.float32)})
-    store.commit(folder, store.Manifest(steps, "data", {"train_seconds": 0.1}, [entry]))
+    store.commit(folder, store.Manifest(steps, "job", "data", {"train_seconds": 0.1}, [entry]))
     return folder
 
 

@@ -179,6 +179,10 @@ def damage_all(out):
         flip_a_bit(path)
 
 
+def edit_the_stored_job(out):
+    (out / "job.toml").write_text((out / "job.toml").read_text().replace("seed = 0", "seed = 1"))
+
+
 def change_the_data(out):
     with out.with_name("corpus.txt").open("a") as corpus:
         corpus.write("more")
@@ -188,6 +192,7 @@ def change_the_data(out):
     ("change", "overrides", "message"),
     [
         (make_newer, [], "step-000000017 is in checkpoint format 2"),
+        (edit_the_stored_job, ["seed=1"], "step-000000017 holds a different job: seed is 0"),
         (damage_all, [], "no checkpoint is whole"),
         (change_the_data, ["train.steps=50"], "the data at data.path has changed"),
         (str, ["train.steps=30"], "train.steps is 40 there and 30 here"),
