@@ -9,12 +9,12 @@ import numpy as np
 import pydantic
 
 from mpitrain.config import Count
-from mpitrain.data.base import Dataset
+from mpitrain.data.base import Batch, Dataset
 from mpitrain.errors import InputError, suggestion
 from mpitrain.models.base import Model, ModelConfig
 from mpitrain.models.plain import Plain
 from mpitrain.models.user_code import blaming, find_factory
-from mpitrain.ops import Ops
+from mpitrain.ops import Array, Ops
 
 
 class CustomConfig(ModelConfig):
@@ -50,12 +50,28 @@ class CustomConfig(ModelConfig):
         made = make(0)
         if not isinstance(made, Model):
             return Plain(ops, made, make, self.file, f"what {self.factory}() returns")
-        if not hasattr(getattr(made, "parameters", None), "values"):
+        return self._adopt(made)
+
+    def _adopt(self, model: Any) -> Model:
+        """A subclass may hold any array code, unless it declares `uses_only_ops` itself."""
+        if not hasattr(getattr(model, "parameters", None), "values"):
             raise InputError(
                 f"{self.file}: a Model must call super().__init__(ops), add its parameters, "
                 "and then call self.parameters.allocate()"
             )
-        return made
+        if not any(
+            "uses_only_ops" in vars(each) for each in type(model).mro() if each is not Model
+        ):
+            model.uses_only_ops = False
+        if not model.uses_only_ops:
+            theirs, xp = model.loss_and_grad, model.ops.xp
+
+            def loss_and_grad(batch: Batch) -> Array:
+                with blaming(self.file, "loss_and_grad"):
+                    return xp.asarray(theirs(batch)).astype(np.float32).reshape(1)
+
+            model.loss_and_grad = loss_and_grad
+        return model
 
     def _keywords(self, factory: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
         """What the factory asks for by name, and all the job's keys, which come in lower case."""

@@ -1,8 +1,8 @@
 """Compares a model's gradients with finite differences of its loss.
 
 Each parameter is moved along a few directions, by several step sizes. Rounding spoils the short
-steps, and curves and a ReLU's kinks the long ones. All three are estimated, and a gradient is called
-wrong only if it is further off than they explain.
+steps, and curves and a ReLU's kinks the long ones. All three are estimated, and a gradient is
+called wrong only if it is further off than they explain.
 """
 
 import math

@@ -225,6 +225,14 @@ def test_a_share_of_each_class_is_held_out_of_sorted_data(tmp_path):
     assert sorted([*inputs, *data.batch(0, 0, 0, 1, 180).inputs]) == list(rows)
 
 
+def test_features_are_measured_on_every_training_row(tmp_path):
+    rows = np.zeros((600, 4096), np.float32)
+    rows[1, 0], rows[:, 1], rows[:, 2] = 5, 7, 1e6 + np.arange(600) % 2
+    data = load(write_npz(tmp_path, x=rows, y=np.arange(600) % 2, x_val=rows[:2], y_val=[0, 1]))
+    np.testing.assert_allclose(data.mean[:3], [5 / 600, 7, 1e6 + 0.5], rtol=1e-6)
+    np.testing.assert_allclose(data.deviation[:3], [rows[:, 0].std(), 1, 0.5], rtol=1e-5)
+
+
 def test_other_data_is_numbered_by_the_classes_of_training(tmp_path):
     path = write_npz(tmp_path, x_test=IMAGES[:2], y_test=["dog", "cat"])
     keys = DataConfig(path=str(path), inputs="pictures")

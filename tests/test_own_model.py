@@ -47,10 +47,22 @@ class Net:
         return float(np.mean((batch.inputs @ self.params - batch.targets) ** 2))
 """
 SUBCLASS = """\
-from mpitrain.models.mlp import MLP, MLPConfig
+from mpitrain.models import Model
 
-def Net(ops, data, batch, **keys):
-    return MLP(MLPConfig(**keys), ops, data, batch)
+class Net(Model):
+    def __init__(self, ops, data, **keys):
+        super().__init__(ops)
+        self.w = self.parameters.add("w", data.shape, "table", deviation=keys["spread"])
+        self.parameters.allocate()
+
+    def loss_and_grad(self, batch):
+        miss = batch.inputs @ self.w.value - batch.targets
+        self.w.grad[:] = 2 * miss @ batch.inputs / len(miss)
+        return (miss**2).mean()
+
+    def evaluate(self, batch):
+        miss = batch.inputs @ self.w.value - batch.targets
+        return {"loss": float((miss[batch.targets >= 0] ** 2).sum())}
 """
 JOB = """\
 [model]
@@ -118,15 +130,21 @@ def test_training_a_plain_object_equals_a_loop_over_it(job_of):
     assert learner.model.named_buffers() == {"calls": 24}
 
 
-@pytest.mark.parametrize(("source", "keys"), [(FLAT, []), (SUBCLASS, ["model.widths=[6]"])])
+@pytest.mark.parametrize(("source", "keys"), [(FLAT, []), (SUBCLASS, ["model.spread=1"])])
 def test_flat_arrays_and_subclasses_learn_repeatably(job_of, source, keys):
     def loss(*overrides):
         learner = trained(job_of(source, *keys, "inner.lr=0.03", *overrides))
+        assert not learner.model.uses_only_ops
         return validate(learner.model, learner.data, alone(), 4)["val_loss"]
 
     assert loss() == loss() != loss("seed=1")
     assert loss() < loss("train.steps=1")
     assert "Gradients match" in check_job(job_of(source, *keys))
+
+
+def test_a_subclass_must_lay_out_its_parameters(job_of):
+    with pytest.raises(InputError, match=r"then call self\.parameters\.allocate"):
+        trained(job_of(edited(SUBCLASS, ".allocate()", ""), "model.spread=1"))
 
 
 def test_a_file_may_import_its_neighbours_and_come_from_windows(job_of, tmp_path):
@@ -179,7 +197,8 @@ def test_a_mistake_in_the_job_is_named(job_of, override, message):
         trained(job_of(SOFTMAX, override))
 
 
-def test_a_stored_model_runs_only_the_file_that_is_named(job_of, tmp_path, capsys):
+def test_a_stored_model_runs_only_the_file_that_is_named(job_of, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # `eval` would leave this process on every core
     job_of(SOFTMAX)
     run, mark = str(tmp_path / "run"), tmp_path / "mark"
     assert main(["train", str(tmp_path / "job.toml"), "--out", run]) == 0

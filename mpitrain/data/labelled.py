@@ -4,7 +4,7 @@ import copy
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from mpitrain.data.base import Batch, Dataset
 from mpitrain.ops.base import IGNORED
 
-# Statistics and the fingerprint read about this many values, from evenly spaced examples.
-_SAMPLED_VALUES = 1 << 22
+# How much is read at a time, and how much of the inputs a sample holds.
+_VALUES_AT_ONCE = 1 << 20
 
 
 class Examples(NamedTuple):
@@ -35,9 +35,31 @@ class Examples(NamedTuple):
             inputs /= np.float32(255)
         return Batch(inputs, self.labels[rows])
 
-    def sample(self) -> Batch:
-        count = min(len(self.rows), max(256, _SAMPLED_VALUES // math.prod(self.inputs.shape[1:])))
-        return self.take(np.arange(count) * len(self.rows) // count)
+    def sample(self) -> np.ndarray:
+        """The inputs of evenly spaced examples."""
+        count = min(len(self.rows), self._at_once)
+        return self.take(np.arange(count) * len(self.rows) // count).inputs
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's or feature's mean and deviation, which is 1 if it never varies."""
+        parts: Iterable[np.ndarray] = [self.sample()]
+        if self.inputs.ndim == 2:  # a sample could miss all but the least values of a rare feature
+            runs = np.array_split(np.arange(len(self.rows)), -(-len(self.rows) // self._at_once))
+            parts = (self.take(run).inputs for run in runs)
+        origin = self.take(np.zeros(1, int)).inputs.reshape(-1, self.inputs.shape[-1])[0]
+        count, (sums, squares) = 0, np.zeros((2, len(origin)))
+        for part in parts:
+            offsets = part.reshape(-1, len(origin)).astype(np.float64) - origin
+            count += len(offsets)
+            sums += offsets.sum(axis=0)
+            squares += np.einsum("ij,ij->j", offsets, offsets)
+        deviation = np.sqrt(squares / count - (sums / count) ** 2).astype(np.float32)
+        varies = deviation > np.finfo(np.float32).tiny
+        return (origin + sums / count).astype(np.float32), np.where(varies, deviation, 1)
+
+    @property
+    def _at_once(self) -> int:
+        return max(256, _VALUES_AT_ONCE // math.prod(self.inputs.shape[1:]))
 
 
 class Labelled(Dataset):
@@ -92,15 +114,15 @@ class Labelled(Dataset):
 
     def _use(self, training: Examples, held_out: Examples) -> None:
         self._training, self._held_out = training, held_out
-        sample = training.sample().inputs
-        # Of each channel or feature. One that never varies is left at its scale.
-        columns = np.ascontiguousarray(sample.reshape(-1, self.shape[-1]).T)
-        self.mean = columns.mean(axis=1, dtype=np.float64).astype(np.float32)
-        deviation = columns.std(axis=1, dtype=np.float64).astype(np.float32)
-        self.deviation = np.where(np.ptp(columns, axis=1) > 0, deviation, np.float32(1))
-
-        digest = hashlib.sha256(repr((self.shape, self.classes)).encode())
-        for array in (sample, held_out.sample().inputs, self.labels, held_out.labels):
+        self.mean, self.deviation = training.moments()
+        digest = hashlib.sha256(repr((self.shape, self.names)).encode())
+        for array in (
+            training.sample(),
+            self.mean,
+            self.labels,
+            held_out.sample(),
+            held_out.labels,
+        ):
             digest.update(array.data)
         self.fingerprint = digest.hexdigest()
 
