@@ -101,8 +101,8 @@ class Run:
         totals = self._totals()
 
         def write() -> dict[str, Any]:
-            result = summary.summarise(self.replica, self._hardware, totals, measures)
             model_file.save(self._folder.model, model, self.job, self._learner.data)
+            result = summary.summarise(self.replica, self._hardware, totals, measures)
             self._folder.write_summary(result)
             preempt.note_progress()
             return result

@@ -44,13 +44,14 @@ def start_up(
     preempt.stop_if_asked(world, STARTING)
 
     hardware.start_threads(own_kernels=learner.model.uses_only_ops)
-    with watch.phase("compile"):
-        warm_up(learner, world)
     choice = []
-    if job.outer.period == "auto":
-        outer, why = pace.choose(learner, job.outer, world)
-        job, choice = job.model_copy(update={"outer": outer}), [why]
-    replica = Replica(learner, job.outer, world)
+    with hardware.ops.memory_advice(MEMORY_ADVICE):
+        with watch.phase("compile"):
+            warm_up(learner, world)
+        if job.outer.period == "auto":
+            outer, why = pace.choose(learner, job.outer, world)
+            job, choice = job.model_copy(update={"outer": outer}), [why]
+        replica = Replica(learner, job.outer, world)
     parts.enter_context(world.closing(replica.close))
     if manifest := found.manifest:
         restore.load(found.folder, manifest, replica.state(), world)
