@@ -14,8 +14,11 @@ DEFAULT_FOLDS = 5
 Setting = dict[str, Any]
 
 
-class StageFailed(Failure, ValueError):
-    """No candidate for a hyperparameter could be trained."""
+class StageFailed(Failure, ValueError, TypeError):
+    """No candidate for a hyperparameter could be trained.
+
+    Bad data is a common cause, and scikit-learn's callers expect one of these types for that.
+    """
 
 
 @dataclass(frozen=True)

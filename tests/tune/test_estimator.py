@@ -66,7 +66,7 @@ def spy_on(grid, groups=None, **options):
     ],
 )
 def test_passes_the_estimator_checks(estimator, grid, folds):
-    check_estimator(StepwiseSearchCV(estimator, grid, cv=2, error_score="raise", folds=folds))
+    check_estimator(StepwiseSearchCV(estimator, grid, cv=2, folds=folds))
 
 
 def test_on_one_hyperparameter_it_is_a_grid_search_weights_included():
