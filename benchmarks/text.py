@@ -1,9 +1,10 @@
 """`prepare`, `eval`, `sample` and `export` on small and large inputs; GPT-2 beside transformers.
 
-    python -m benchmarks.text [tokenizer] [memory] [commands] [gpt2] [--folder DIR]
+    python -m benchmarks.text [tokenizer] [memory] [commands] [gpt2] [logits] [--folder DIR]
 
 Times and peak memory are of whole commands in fresh processes, start-up included, on all cores.
-The inputs take 3 GB in the folder. `tokenizer` and `gpt2` download openai-community/gpt2.
+The inputs take 3 GB in the folder. All but `memory` and `commands` download
+openai-community/gpt2.
 """
 
 import argparse
@@ -82,8 +83,14 @@ def memory(folder):
         row(f"prepare {path.name}, bytes", *writing(folder, "prepare", path))
 
 
+def compile_kernels(folder, model):
+    measure("eval", model, "--data", apart(inputs.corpus, folder, 0.05), "--most-tokens", 1)
+    measure("sample", model, "--tokens", 2)
+
+
 def commands(folder):
     runs = {size: inputs.run_folder(folder, size) for size in inputs.SHAPES}
+    compile_kernels(folder, runs["1M"])
     for size, megabytes in [("1M", 0.05), ("1M", 0.5), ("10M", 0.05)]:
         path = apart(inputs.corpus, folder, megabytes)
         label = f"eval, {size} parameters, {megabytes * inputs.MEGABYTE:,.0f} tokens"
@@ -96,27 +103,57 @@ def commands(folder):
         row(f"export, {size} parameters", *writing(folder, "export", run))
 
 
-def beside_transformers(count=64):
-    import numpy as np
+def both_gpt2s():
     import torch
     from threadpoolctl import threadpool_limits
     from transformers import AutoModelForCausalLM
 
     from mpitrain import ops
-    from mpitrain.decoding import Decoder
     from mpitrain.models.gpt import GPT, GPTConfig
-    from mpitrain.sampling import Choice, generate
     from mpitrain.weights import open_weights
 
     weights, theirs = open_weights(GPT2), AutoModelForCausalLM.from_pretrained(GPT2)
     ours = GPT(GPTConfig.parse(weights.model), ops.host(), weights.classes, batch=1)
     weights.load_into(ours)
     threadpool_limits(torch.get_num_threads(), user_api="blas")
-    tokens = weights.tokenizer.encode("".join(inputs.documents(10_000)))[:1024]
-    with torch.inference_mode():
-        expected = theirs(torch.tensor([tokens])).logits[0].numpy()
-    logits = ours.forward(np.array(tokens, np.int32))[:, : weights.classes]
-    print(f"largest difference in 1,024 rows of logits: {abs(logits - expected).max():.1e}")
+    text = "".join(inputs.documents(12_100_000))
+    passages = [text[start : start + 9000] for start in range(0, len(text), 3_000_000)]
+    return ours, theirs, [weights.tokenizer.encode(passage)[:1024] for passage in passages]
+
+
+def compare_logits():
+    import copy
+
+    import numpy as np
+    import torch
+
+    ours, theirs, passages = both_gpt2s()
+    exact, differences = copy.deepcopy(theirs).double(), {}
+    for tokens in passages:
+        mine = torch.from_numpy(ours.forward(np.array(tokens, np.int32))[:, : ours.vocabulary])
+        with torch.inference_mode():
+            single, double = (model(torch.tensor([tokens])).logits[0] for model in (theirs, exact))
+        pairs = {
+            "logits, mpitrain and transformers": (mine, single),
+            "log-probabilities, the same": (mine.log_softmax(1), single.log_softmax(1)),
+            "logits, mpitrain and float64": (mine, double),
+            "logits, transformers and float64": (single, double),
+        }
+        for name, (a, b) in pairs.items():
+            differences.setdefault(name, []).extend((a - b).abs().amax(1).tolist())
+    for name, rows in differences.items():
+        over = f"{sum(row > 1e-3 for row in rows)} of {len(rows):,} rows over 1e-3"
+        print(f"{name:<36} median {np.median(rows):.1e}, most {max(rows):.1e}, {over}", flush=True)
+
+
+def compare_decoding(count=64):
+    import numpy as np
+    import torch
+
+    from mpitrain.decoding import Decoder
+    from mpitrain.sampling import Choice, generate
+
+    ours, theirs, (tokens, *_) = both_gpt2s()
 
     def with_mpitrain():
         stream = generate(Decoder(ours), tokens[:16], Choice(0), np.random.default_rng(0))
@@ -136,8 +173,13 @@ def beside_transformers(count=64):
     print("the same tokens:", made[with_mpitrain] == made[with_transformers], flush=True)
 
 
+def logits(_):
+    apart(compare_logits)
+
+
 def gpt2(folder):
-    apart(beside_transformers)
+    apart(compare_decoding)
+    compile_kernels(folder, GPT2)
     path = apart(inputs.corpus, folder, 0.05)
     row("eval, GPT-2, 4,096 tokens", *measure("eval", GPT2, "--data", path, "--most-tokens", 4096))
     row("sample, GPT-2, 100 tokens", *measure("sample", GPT2, "--tokens", 100, "--top-k", 1))
@@ -145,7 +187,7 @@ def gpt2(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (tokenizer, memory, commands, gpt2)}
+    parts = {part.__name__: part for part in (tokenizer, memory, commands, gpt2, logits)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--folder", type=Path, default=Path("runs/text-benchmark"))

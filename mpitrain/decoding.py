@@ -56,7 +56,7 @@ class _Remembering:
     def __init__(self, model: GPT) -> None:
         config, self._ops = model.config, model.ops
         self.position = 0
-        self._turns = model.blocks[0].attention.turns
+        self._turns: Array = model.blocks[0].attention.turns
         shape = (2, config.heads, config.context, config.width // config.heads)
         self._caches = itertools.cycle([self._ops.zeros(shape) for _ in model.blocks])
 
@@ -71,11 +71,12 @@ class _Remembering:
         self._ops.rotate(qkv, self._turns[self._span(qkv)], scales)
 
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-        if len(x) > 1 or self._ops.xp is not np:
+        if self._ops.xp is not np:
             self._ops.linear(x, weight, bias, out)
             return
-        # BLAS's matrix product would first repack the weights, which takes longer than one row.
-        np.dot(weight, x[0], out=out[0])
+        # NumPy gives one row to BLAS's matrix-vector product, which does not repack the weights.
+        # It takes the longer passes too: the threads of two BLAS libraries would fight.
+        np.dot(x, weight.T, out=out)
         if bias is not None:
             out += bias
 
@@ -116,7 +117,7 @@ class _Borrowed(Parameters):
         super().__init__(ops)
         self._by_name = {parameter.name: parameter for parameter in owner.each}
 
-    def add(self, name: str, *_: Any, **__: Any) -> Parameter:  # type: ignore[override]
+    def add(self, name: str, *_: Any, **__: Any) -> Parameter:
         return self._by_name[name]
 
     def allocate(self) -> None:

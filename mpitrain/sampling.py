@@ -73,7 +73,8 @@ def opening(tokenizer: Tokenizer, prompt: str = "") -> list[int]:
 def as_text(tokens: Iterable[int], tokenizer: Tokenizer, prompt: Sequence[int]) -> Iterator[str]:
     """Text as soon as its characters are whole, up to the end of the document."""
     # A token's spelling can depend on those before it, as with the space between two words.
-    earlier, waiting = list(prompt[-_LONGEST_CHARACTER:]), []
+    earlier = list(prompt[-_LONGEST_CHARACTER:])
+    waiting: list[int] = []
 
     def new_text() -> str:
         return tokenizer.decode(earlier + waiting)[len(tokenizer.decode(earlier)) :]

@@ -1,8 +1,10 @@
 """mpitrain sample"""
 
 import argparse
+import io
 import itertools
 import math
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -42,6 +44,15 @@ def _whole(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the locale cannot
+    try:
+        _print_samples(arguments)
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_samples(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from mpitrain.decoding import Decoder
@@ -59,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         print("\n---\n\n" if number else "", arguments.prompt, sep="", end="")
         for text in as_text(tokens, tokenizer, prompt) if tokenizer else map(" {}".format, tokens):
             print(text, end="", flush=True)
-        print()
+        print(flush=True)
 
 
 def _load(weights: "Weights", device: str) -> "GPT":

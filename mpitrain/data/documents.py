@@ -23,7 +23,7 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _PARQUET_ROWS = 256
 _REPAIRS = "give `mpitrain prepare` its --encoding, or --replace-invalid"
 
-codecs.register_error("mpitrain.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("mpitrain.mark", lambda error: ("\udcff", error.end))
 
 
 class Reading(NamedTuple):
@@ -77,9 +77,11 @@ class Reader:
     def _text_of_line(self, line: str, place: str) -> str:
         try:
             record = json.loads(line)
+        except json.JSONDecodeError as error:
+            problem = f"is not one JSON object ({error.msg}: column {error.pos + 1})"
+            raise self._fault(place, problem) from error
         except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[attr-defined]
-            raise self._fault(place, f"is not one JSON object ({cause})") from error
+            raise self._fault(place, "is nested too deep, or has too long a number") from error
         if not isinstance(record, dict):
             raise self._fault(place, "is not one JSON object, as each line of JSONL must be")
         text = self._checked(record[self._field_among(record, place)], place)

@@ -64,7 +64,10 @@ def test_the_published_gpt2():
     tokens = open_weights(name).tokenizer.encode(TEXT)[:256]
     assert tokens == AutoTokenizer.from_pretrained(name)(TEXT[:3000]).input_ids[:256]
     expected = their_logits(AutoModelForCausalLM.from_pretrained(name), tokens)
-    np.testing.assert_allclose(our_logits(name, tokens), expected, atol=1e-3, rtol=0)
+    errors = our_logits(name, tokens) - expected
+    # Float32 rounding shifts a rare row as a whole, in transformers too, which changes no odds.
+    assert np.mean(abs(errors).max(axis=1) < 1e-3) > 0.99
+    assert abs(errors - errors.mean(axis=1, keepdims=True)).max() < 1e-3
 
 
 def test_eval_and_sample_agree_with_transformers(mpitrain, theirs):
