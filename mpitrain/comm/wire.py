@@ -119,7 +119,7 @@ class CodedWire(Wire):
         self._chunks = route.cut(self.payload.host)
         self._inboxes = [np.empty_like(chunk[0]) for chunk in self._chunks]
         shard_rows = [chunk.shape[2] for chunk in self._chunks]
-        self._owner_residual = self._host.zeros((sum(shard_rows), WIRE_BLOCK))
+        self._owner_residual = self._host.zeros((sum(shard_rows) if feedback else 0, WIRE_BLOCK))
         self._owner_residuals = np.split(self._owner_residual, np.cumsum(shard_rows)[:-1])
         self._scratch = self._host.zeros((2, min(shard_rows[0], _SLICE), WIRE_BLOCK))
 
@@ -153,7 +153,9 @@ class CodedWire(Wire):
                 total /= len(inbox)
                 if self._feedback:
                     total += residual[rows]
-            self._host.encode(self._bits, total, out[rows], residual[rows])
+            self._host.encode(
+                self._bits, total, out[rows], residual[rows] if self._feedback else one
+            )
 
     def unpack(self) -> None:
         self.ops.decode(self._bits, self.payload.device, self.blocks)
