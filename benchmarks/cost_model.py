@@ -1,6 +1,7 @@
 """The cost model's time for a round, beside training's on the shaped link."""
 
 import argparse
+import statistics
 import time
 
 from benchmarks import link, on_link
@@ -47,7 +48,7 @@ def main():
     world, job = everyone(), on_link.quickstart()
     learner = Learner(job, job.data.load(job.model.window), ops.host(), world)
     learner.reset()
-    step = measured_round(learner, "outer.period=24") / 24
+    step = statistics.median(measured_round(learner, "outer.period=12") for _ in range(3)) / 12
     for mbit, kind, period, delay, fragments, wire in CASES:
         # The ranks share one queue, so each has its part of the rate.
         own_link = cost_model.Link(mbit * 1e6 / world.size)

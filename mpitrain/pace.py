@@ -29,6 +29,8 @@ ROUNDING_COST: dict[WireName, float] = {
     "int2": 1.4,
 }
 MOST_FRAGMENTS = 4
+# Ranks drift apart by about this much of a step, and a transfer starts with the last of them.
+DRIFT = 0.5
 # Long enough to use up the burst that a shaped link lets through at full speed.
 PROBE_SECONDS = 0.15
 # A transfer that takes this long is not timed again.
@@ -87,18 +89,21 @@ def plan_for(outer: OuterConfig, wire: WireName, step: float, whole: Cost, fixed
     `fixed` is the cost of sending next to nothing, which each fragment pays again.
     """
 
+    def delay_for(transfer: float) -> int:
+        return delay_that_hides(step, transfer + DRIFT * step)
+
     def period_that_affords(seconds: float) -> int:
         return max(2, math.ceil(seconds / (OVERHEAD * step)))
 
     if outer.kind in BLOCKING:
         return Plan(wire, period_that_affords(sum(whole)), 0, 1)
     if outer.kind != "co2-carry":
-        period = max(delay_that_hides(step, whole.transfer), period_that_affords(whole.work))
+        period = max(delay_for(whole.transfer), period_that_affords(whole.work))
         return Plan(wire, period, period, 1)
     latency, plans = min(fixed.transfer, whole.transfer), []
     for count in [outer.fragments] if outer.fragments else range(1, MOST_FRAGMENTS + 1):
         sending = (whole.transfer - latency) / count
-        delay = delay_that_hides(step, latency + sending)
+        delay = delay_for(latency + sending)
         # Fragments may wait out their latency together, but must be sent one after another.
         in_turn = count * delay_that_hides(step, sending)
         period = max(delay, in_turn, period_that_affords(whole.work + (count - 1) * fixed.work))
@@ -144,9 +149,9 @@ def _one_transfer(learner: Learner, reducer: Reducer, values: Array) -> Cost:
     while not reducer.arrived():
         _step(learner)
     reducer.wait()
-    # Landing costs about as much as packing. The polls take a core only from a step that needs it.
+    # The rule's own sums and its landing cost about twice what packing does.
     polling = reducer.poll_seconds - polled if learner.ops.name == "cpu" else 0.0
-    return Cost(reducer.traffic.transfer_seconds - travelled, 2 * packing + polling)
+    return Cost(reducer.traffic.transfer_seconds - travelled, 3 * packing + polling)
 
 
 class Adviser:

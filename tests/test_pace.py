@@ -28,12 +28,12 @@ def test_a_plan_is_a_valid_table_that_hides_the_transfer(kind, step, latency, by
 @pytest.mark.parametrize(
     ("whole", "fixed", "outer", "expected"),
     [
-        ((16, 0), (0, 0), {}, (20, 5, 4)),  # bytes alone: fragments shorten the delay
-        ((16, 0), (16, 0), {}, (20, 20, 1)),  # latency alone: they cannot
-        ((16, 0), (0, 4), {}, (20, 20, 1)),  # nor are they worth any price
-        ((16, 0), (0, 0), {"fragments": 2}, (20, 10, 2)),
+        ((14, 0), (0, 0), {}, (20, 5, 4)),  # bytes alone: fragments shorten the delay
+        ((14, 0), (14, 0), {}, (19, 19, 1)),  # latency alone: they cannot
+        ((14, 0), (0, 4), {}, (19, 19, 1)),  # nor are they worth any price
+        ((14, 0), (0, 0), {"fragments": 2}, (18, 10, 2)),
         ((0.1, 0.29), (0, 0), {}, (6, 1, 1)),
-        ((16, 0), (0, 0), {"kind": "co2"}, (20, 20, 1)),
+        ((14, 0), (0, 0), {"kind": "co2"}, (19, 19, 1)),
         ((1.99, 0), (0, 0), {"kind": "diloco"}, (40, 0, 1)),
     ],
 )
