@@ -7,7 +7,7 @@ from pathlib import Path
 from mpitrain import hardware, preempt
 from mpitrain.comm import launch
 from mpitrain.comm.world import World
-from mpitrain.errors import Diverged, Failure, InputError
+from mpitrain.errors import Diverged, Failure, InputError, Stopped
 from mpitrain.experiments import outcomes
 from mpitrain.experiments.plan import Trial
 from mpitrain.hardware import Hardware
@@ -44,8 +44,11 @@ def train_on(world: World, trials: Numbered, out: Path) -> None:
 def start_ranks_for(trials: Numbered, command: Sequence[str]) -> None:
     """Launch `mpitrain COMMAND --only ...` once for each rank count, as launches are slow."""
     for ranks, alike in _by_ranks(trials).items():
+        if reason := preempt.asked():
+            raise Stopped(f"stopped by {reason} between two runs; the same command carries on")
         if code := launch.supervise_ranks(ranks, [*command, "--only", *map(str, alike)]):
             sys.exit(code)  # the ranks have said why
+        preempt.note_progress()
 
 
 def _by_ranks(trials: Numbered) -> dict[int, Numbered]:
