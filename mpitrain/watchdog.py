@@ -24,6 +24,8 @@ from mpitrain.ticker import ticking
 LONGEST_TICK_SECONDS = 2.0
 # A thread that only wakes to go back to sleep uses less than this share of a core.
 WORKING_SHARE = 0.002
+# The same for the whole process, whose progress thread polls. Other threads may be doing the work.
+PROCESS_WORKING_SHARE = 0.3
 # A step may compute for this many times the limit. After that it is an endless loop or a hung GPU.
 STEP_ALLOWANCE = 10
 # Generous bounds on our own chatter: a second of stop ballots, for each stage, and one heartbeat.
@@ -78,7 +80,7 @@ class _Watchdog:
         self.beats = Heartbeats(world)
         self._thread = threading.get_ident()
         self._clock = _cpu_clock(self._thread)
-        self._cpu, self._bytes = time.clock_gettime(self._clock), tcp_bytes()
+        self._cpu, self._bytes = self._cpu_seconds(), tcp_bytes()
         self._position: object = None
         self._unmoved = self._lifeless = 0.0
         # The first rank listens for all, and all listen for the first.
@@ -110,13 +112,22 @@ class _Watchdog:
         ballots = BALLOT_BYTES * self._world.size.bit_length() * max(self.tick_seconds, 0.5)
         return self._bytes - before > ballots + BEAT_BYTES * (beats + 1)
 
+    def _cpu_seconds(self) -> tuple[float, float]:
+        return time.clock_gettime(self._clock), time.process_time()
+
+    def _is_computing(self) -> bool:
+        before, self._cpu = self._cpu, self._cpu_seconds()
+        thread, process = (
+            (b - a) / self.tick_seconds for a, b in zip(before, self._cpu, strict=True)
+        )
+        return thread > WORKING_SHARE or process > PROCESS_WORKING_SHARE
+
     def _examine(self, link_busy: bool) -> _Report:
         awaited, step = Transfer.awaited, vitals.step
         position = (step, vitals.signs, Transfer.waits, awaited is None)
         moved = position != self._position or bool(awaited and link_busy)
         self._unmoved = 0.0 if moved else self._unmoved + self.tick_seconds
-        before, self._cpu, self._position = self._cpu, time.clock_gettime(self._clock), position
-        working = not awaited and self._cpu - before > WORKING_SHARE * self.tick_seconds
+        self._position, working = position, self._is_computing() and not awaited
         if step is not None and self._unmoved > STEP_ALLOWANCE * self._limit:
             self._lifeless = self._unmoved
         else:
