@@ -73,7 +73,7 @@ def _close_up(axes: Axes, timings: Timings, blocking: bool) -> None:
 
 
 def _totals(axes: Axes, timings: Timings) -> None:
-    compute, transfer, wait = np.nansum(timings[2:], 1, np.float64, keepdims=True)
+    compute, transfer, wait = np.nan_to_num(np.stack(timings[2:])).sum(1, np.float64, keepdims=True)
     percent = 100 / np.maximum(compute + wait, 1e-9)
     zero, transfer = np.zeros_like(percent), np.minimum(percent * transfer, 100)
     _lanes(axes, zero, percent * compute, percent * wait, zero, transfer)
