@@ -150,8 +150,9 @@ class _Probe:
                 kink += np.vdot(self._grad(name), direction)
             slope = float(rise) / (2 * step)
             doubt = _SAFETY * (abs(slope - previous) + self._rounding / step) + abs(float(kink))
-            doubt, scale = math.inf if math.isnan(doubt) else doubt, max(norm(grad), abs(slope))
-            findings.append(Finding(name, claimed, slope, doubt, float(scale)))
+            doubt = math.inf if math.isnan(doubt) else doubt
+            scale = max(float(norm(grad)), abs(slope))
+            findings.append(Finding(name, claimed, slope, doubt, scale))
             if doubt < TOLERANCE * scale and not findings[-1].is_wrong:
                 break
             step, previous = step / _STEP_RATIO, slope

@@ -1,6 +1,7 @@
 """Writes a first job file, which runs as it stands, and a model's Python file if one is wanted."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +61,9 @@ def start_job(job: Path, data: Path | None, kind: str | None) -> list[Path]:
         model = {"kind": f"{code.name}:Net", "width": 64} | ({} if shape else {"context": 64})
     else:
         model = {"kind": kind} | _SIZES[kind]
-    keys = {"model": model, "data": {"path": _as_seen_from(job.parent, data or _CORPUS)}}
-    tables = {name: "".join(map(_line, table.items())) for name, table in keys.items()}
-    texts = {job: _JOB.format(**tables, batch=64 if shape else 8)} | texts
+    source = {"path": _as_seen_from(job.parent, data or _CORPUS)}
+    text = _JOB.format(model=_lines(model), data=_lines(source), batch=64 if shape else 8)
+    texts = {job: text} | texts
 
     for path in texts:
         if os.path.lexists(path):
@@ -74,10 +75,12 @@ def start_job(job: Path, data: Path | None, kind: str | None) -> list[Path]:
     return list(texts)
 
 
-def _line(item: tuple[str, Any]) -> str:
-    key, value = item
-    # tomli_w would give each number of a list its own line.
-    return f"{key} = {value}\n" if isinstance(value, list) else tomli_w.dumps({key: value})
+def _lines(table: Mapping[str, Any]) -> str:
+    """tomli_w would give each number of a list its own line."""
+    return "".join(
+        f"{key} = {value}\n" if isinstance(value, list) else tomli_w.dumps({key: value})
+        for key, value in table.items()
+    )
 
 
 def _as_seen_from(folder: Path, path: Path) -> str:

@@ -1,5 +1,7 @@
 """The MLP's and the ResNet's loss, gradients and running statistics, against PyTorch in float64."""
 
+import json
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -15,6 +17,7 @@ from mpitrain.ops.base import IGNORED
 from mpitrain.ops.cpu import convolution
 from mpitrain.ops.cpu.compile import use_threads
 from mpitrain.ops.images import Images
+from tests.jobs import sets, summary
 from tests.torch_classifiers import TorchClassifier, build, channels_last
 
 
@@ -149,3 +152,31 @@ def test_a_step_allocates_no_arrays():
 def test_a_resnet_refuses_rows_of_features():
     with pytest.raises(InputError, match="needs images, and the data has rows of 9 features"):
         build(ops.host(), (9,), 3, 2, kind="resnet")
+
+
+def test_a_resnet_learns_on_two_ranks_resumes_and_scores_the_same_once_stored(mpi, tmp_path):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(300, 6, 6)), np.arange(300) % 2
+    x[y == 0, 2] += 2
+    x[y == 1, :, 2] += 2
+    np.savez(tmp_path / "bars.npz", x=500 + 1e-3 * x, y=np.array(["across", "down"])[y])
+    keys = ["data.path=bars.npz", "model.widths=[8]", "train.steps=100", "train.batch=8"]
+    keys += ["inner.warmup=5", "train.device=cpu", "train.threads=1", "checkpoint.every_steps=90"]
+    mpi.mpitrain(2, "train", "resnet", *sets(*keys), cwd=tmp_path)
+    run = summary(tmp_path / "runs/resnet")
+    assert run["val_accuracy"] > 0.9
+
+    (tmp_path / "runs/resnet/summary.json").unlink()
+    for later in sorted(tmp_path.glob("runs/resnet/checkpoints/step-*"))[1:]:
+        shutil.rmtree(later)
+    again = mpi.mpitrain(2, "train", "resnet", *sets(*keys), cwd=tmp_path)
+    assert "from step 90" in again.stderr  # too late to forget the running statistics
+    assert summary(tmp_path / "runs/resnet")["val_loss"] == run["val_loss"]
+
+    options = {"cwd": tmp_path, "env": {"OMP_NUM_THREADS": "1"}}
+    scored = mpi.mpitrain(None, "eval", "runs/resnet", "--json", "--device", "cpu", **options)
+    assert json.loads(scored.stdout) == {
+        "loss": pytest.approx(run["val_loss"], rel=1e-5),
+        "accuracy": run["val_accuracy"],
+        "targets": 30,
+    }

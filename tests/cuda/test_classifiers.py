@@ -1,11 +1,16 @@
 """Convolution, batch norm and pooling on a GPU against the CPU's, and whole models on PyTorch."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
 from mpitrain.data import Batch
+from mpitrain.errors import InputError
+from mpitrain.models.plain import Plain
+from mpitrain.ops.base import IGNORED
 from mpitrain.ops.images import Images
 from tests.cuda.arrays import ROUNDING, compare, halves, normal, to_gpu, unwritten
 from tests.torch_classifiers import TorchClassifier, build, channels_last
@@ -91,3 +96,22 @@ def test_loss_gradients_and_accuracy(gpu, kind):
     logits, measures = reference.eval()(inputs).detach(), model.evaluate(batch)
     assert measures["loss"] == pytest.approx(6 * F.cross_entropy(logits, targets).item(), rel=2e-3)
     assert abs(measures["accuracy"] - (logits.argmax(1) == targets).sum().item()) <= 1
+
+
+def test_a_plain_object_keeps_its_arrays_on_the_device(gpu):
+    class Bowl:
+        def __init__(self, xp):
+            self.params = {"w": xp.asarray(np.arange(3.0))}
+
+        def loss_and_grad(self, batch):
+            self.grads = {"w": 2 * self.params["w"]}
+            return (self.params["w"] ** 2).sum()
+
+    model = Plain(gpu, Bowl(gpu.xp), lambda seed: Bowl(gpu.xp), Path("bowl.py"), "Bowl")
+    batch = Batch(gpu.zeros((3, 2)), to_gpu(gpu, np.array([0, 1, IGNORED], np.int32)))
+    model.params[...] = 2 * model.params
+    assert gpu.to_host(model.loss_and_grad(batch)).tolist() == [20]
+    assert gpu.to_host(model.parameters.named_grads()["w"]).tolist() == [0, 4, 8]
+    assert model.evaluate(batch) == {"loss": 40}
+    with pytest.raises(InputError, match="should be a cupy array"):
+        Plain(gpu, Bowl(np), lambda seed: Bowl(np), Path("bowl.py"), "Bowl")

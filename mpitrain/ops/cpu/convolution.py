@@ -44,7 +44,10 @@ def sweep(
     partner: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """out = patches matrix + beta out, and Σ sums = partnerᵀ patches. Either may be empty."""
+    """out = patches matrix + beta out, and Σ sums = partnerᵀ patches. Either may be empty.
+
+    With both, it is the transpose that is summed.
+    """
     frames, corners, tiles, side = tiling
     group, pixels = corners.shape
     tile, pitch, flat_corners = tiles.shape[1] - LINE, frames.shape[3], corners.reshape(-1)
@@ -63,7 +66,9 @@ def sweep(
                 if len(out):
                     product(patches, False, matrix, transpose, out[top:bottom], 1.0, beta)
                 if len(partner):
-                    product(partner[top:bottom], True, patches, False, sums[part], 1.0, kept)
+                    rows = partner[top:bottom]
+                    left, right = (patches, rows) if len(out) else (rows, patches)
+                    product(left, True, right, False, sums[part], 1.0, kept)
                     kept = 1.0
 
 
@@ -91,6 +96,19 @@ def spread(
                 framed[n].fill(0)
 
 
+@Kernel
+def join(sums: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
+    """Add up the threads' sums, each cut into rows like those of `out`, into `out[order]`."""
+    parts = sums.reshape(len(sums), len(out), -1)
+    for row in prange(len(out)):
+        target = out[order[row]]
+        for i in range(len(target)):
+            target[i] = parts[0, row, i]
+        for part in range(1, len(parts)):
+            for i in range(len(target)):
+                target[i] += parts[part, row, i]
+
+
 @functools.cache
 def _multiplies_in_place() -> bool:
     return any(library.get("architecture") in _UNPACKED_ON for library in threadpool_info())
@@ -106,6 +124,10 @@ class CpuConvolution(Convolution):
         self._scratch, self._tiling = scratch, functools.cache(self._plan)
         self._most_unpacked = _UNPACKED_TERMS // (self.patch * channels)
         self._unpacked = _multiplies_in_place() and self._most_unpacked >= _PIXELS
+        # Mirroring saves a copy of the patches, and costs two of the weights.
+        self._mirrors = stride == 1 and source.pixels > 4 * channels
+        self._in_order = np.arange(channels * side**2)
+        self._mirrored_order = _mirror(self._in_order.reshape(-1, side, side)).flatten()
 
     def forward(self, x: Array, weight: Array, out: Array) -> None:
         matrix = weight.reshape(len(weight), -1)
@@ -123,24 +145,29 @@ class CpuConvolution(Convolution):
         dx: Array | None,
         accumulate: bool,
     ) -> None:
-        threads, inputs, outputs = self._threads, self.source.channels, self.result.channels
-        if dx is not None and self.stride == 1:
-            # dx is a convolution of dout by the mirrored weights, and its patches give dweight too.
-            mirrored = self._arranged(weight[:, ::-1, ::-1].transpose(1, 2, 0, 3))
-            sums = self._scratch("sums", threads, inputs, self.side**2 * outputs)
-            dimages, tiling = _rows(dout, self.result), self._tiling("read", self.result, threads)
-            matrix = mirrored.reshape(-1, inputs)
-            sweep(dimages, tiling, matrix, False, dx, float(accumulate), x, sums)
-            total = _joined(sums).reshape(inputs, self.side, self.side, outputs)
-            dweight[...] = total[:, ::-1, ::-1].transpose(3, 1, 2, 0)
+        if dx is not None and self._mirrors:
+            self._mirrored_backward(x, weight, dout, dweight, dx, accumulate)
             return
-        sums = self._scratch("sums", threads, outputs, self.patch)
+        threads, shape = self._threads, (len(weight), self.patch)
+        sums = self._scratch("sums", threads, *shape) if threads > 1 else dweight.reshape(1, *shape)
         images, tiling = _rows(x, self.source), self._tiling("read", self.source, threads)
         sweep(images, tiling, _ABSENT, False, _ABSENT, 0.0, dout, sums)
-        dweight[...] = _joined(sums).reshape(dweight.shape)
+        if threads > 1:
+            join(sums, self._in_order, dweight.reshape(-1, self.source.channels))
         if dx is not None:
             tiling = self._tiling("written", self.source, threads)
-            spread(dout, weight.reshape(outputs, -1), tiling, _rows(dx, self.source), accumulate)
+            spread(dout, weight.reshape(shape), tiling, _rows(dx, self.source), accumulate)
+
+    def _mirrored_backward(
+        self, x: Array, weight: Array, dout: Array, dweight: Array, dx: Array, accumulate: bool
+    ) -> None:
+        """dx is a convolution of dout by the mirrored weights, and its patches give dweight too."""
+        threads, inputs = self._threads, self.source.channels
+        mirrored = self._arranged(_mirror(weight)).reshape(-1, inputs)
+        sums = self._scratch("sums", threads, *mirrored.shape)
+        dimages, tiling = _rows(dout, self.result), self._tiling("read", self.result, threads)
+        sweep(dimages, tiling, mirrored, False, dx, float(accumulate), x, sums)
+        join(sums, self._mirrored_order, dweight.reshape(-1, inputs))
 
     @property
     def _threads(self) -> int:
@@ -174,7 +201,6 @@ def _rows(x: np.ndarray, shape: Images) -> np.ndarray:
     return x.reshape(shape.batch, shape.height, -1)
 
 
-def _joined(sums: np.ndarray) -> np.ndarray:
-    for other in sums[1:]:
-        sums[0] += other
-    return sums[0]
+def _mirror(weight: np.ndarray) -> np.ndarray:
+    """As [side, side, channels out, channels in], with both sides reversed."""
+    return np.moveaxis(weight[:, ::-1, ::-1], 0, 2)

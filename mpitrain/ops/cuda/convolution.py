@@ -111,11 +111,12 @@ class DnnConvolution(PatchConvolution):
 
     def _describe(self, operation: str, graph: Any) -> list[Any]:
         weight = (self.result.channels, self.side, self.side, self.source.channels)
-        inputs, result = {
+        operations: dict[str, tuple[dict[str, Sequence[int]], Sequence[int]]] = {
             "conv_fprop": ({"image": self.source, "weight": weight}, self.result),
             "conv_wgrad": ({"image": self.source, "loss": self.result}, weight),
             "conv_dgrad": ({"loss": self.result, "filter": weight}, self.source),
-        }[operation]
+        }
+        inputs, result = operations[operation]
         kind = dnn.library().data_type.BFLOAT16
         tensors = {name: graph.tensor(**_layout(of), data_type=kind) for name, of in inputs.items()}
         out = getattr(graph, operation)(
