@@ -98,5 +98,5 @@ def short_sample(model: Model, data: Dataset, seed: int) -> str | None:
         prompt = opening(tokenizer)
         tokens = generate(Decoder(model), prompt, Choice(), np.random.default_rng(seed))
         return "".join(as_text(itertools.islice(tokens, count), tokenizer, prompt)).strip()
-    except Failure:  # which must not cost a finished run its summary
+    except (Failure, MemoryError):  # which must not cost a finished run its summary
         return None

@@ -38,8 +38,13 @@ def _download(name: str, file: str) -> Path | None:
         ) from error
     except errors.EntryNotFoundError:
         return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"there is no file or folder {name}, and the Hugging Face hub has no model of that "
             "name that you may read"
+        ) from error
+    except Exception as error:  # of whichever HTTP library this release of the client uses
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"there is no file or folder {name}, and downloading its {file} failed: {cause}"
         ) from error

@@ -5,6 +5,7 @@ import lzma
 import os
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow
@@ -256,3 +257,11 @@ def test_hub_names(mpitrain):
     (cached / "refs/main").write_text("0" * 40)
     save_tokenizer(cached / folder / "tokenizer.json")
     assert "400 tokens" in mpitrain(*command, "someone/model")
+
+
+@pytest.mark.parametrize("failure", [OSError("disk full"), RuntimeError("connection reset\nmore")])
+def test_a_failed_download_is_one_message(mpitrain, monkeypatch, failure):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(side_effect=failure))
+    Path("in.txt").write_text("text")
+    message = mpitrain("prepare", "in.txt", "--out", "out", "--tokenizer", "a/b", expect=2)
+    assert message.endswith(f"tokenizer.json failed: {str(failure).splitlines()[0]}")
