@@ -30,13 +30,14 @@ _SIZE_AND_RANK = {
     "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
 }
 
+_QUIET = "OMPI_MCA_orte_execute_quiet"
 # The first of each pair is Open MPI 4's spelling, the second Open MPI 5's.
 _OPEN_MPI_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "OMPI_MCA_orte_execute_quiet": "1",
+    _QUIET: "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
@@ -123,7 +124,22 @@ def supervise(command: Sequence[str], environment: dict[str, str]) -> int:
 
 def supervise_ranks(ranks: int, arguments: Sequence[str]) -> int:
     """Run `mpitrain ARGUMENTS` on `ranks` ranks, under `supervise`."""
-    return supervise(*_mpitrain_on(ranks, arguments))
+    code = supervise(*_mpitrain_on(ranks, arguments))
+    if code == Failure.exit_code:
+        _require_working_launcher()
+    elif code not in (0, InputError.exit_code, Stopped.exit_code):
+        cause = f"signal {code % 128} (9 often means a lack of memory)"
+        raise Failure(f"a rank was ended by {cause}; the same command carries on")
+    return code
+
+
+def _require_working_launcher() -> None:
+    """Silencing Open MPI's notices about exit codes also silences its own errors."""
+    command, environment = launcher(1)
+    if environment.pop(_QUIET, None):
+        trial = subprocess.run([*command, "true"], env=environment, capture_output=True, text=True)
+        if trial.returncode:
+            raise Failure(f"{command[0]} cannot start ranks here:\n{trial.stderr.strip()}")
 
 
 def _mpitrain_on(ranks: int, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -29,7 +29,8 @@ _abandoned: list[object] = []
 def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     """Flat views that cover a contiguous array, each small enough for one MPI call."""
     flat = array.reshape(-1, copy=False)
-    length = CHUNK_BYTES // flat.itemsize
+    # MPI's scratch memory goes with the size of a chunk, so a large array makes at least eight.
+    length = min(CHUNK_BYTES, max(1 << 20, flat.nbytes // 8)) // flat.itemsize
     return (flat[start : start + length] for start in range(0, flat.size, length))
 
 

@@ -2,7 +2,6 @@
 
 import socket
 import sys
-from collections import Counter
 from collections.abc import Iterator
 
 from mpitrain import __version__
@@ -20,13 +19,14 @@ def examine_library(world: World) -> Iterator[Finding]:
     if not all(world.gather(library.allows_threads())):
         fix = "load a build with MPI_THREAD_MULTIPLE"
         yield Finding("MPI", "only one thread may call this library", "fault", fix)
-    if world.node.size < world.size and path and path.startswith(sys.prefix):
+    hosts = set(world.gather(socket.gethostname()))
+    if len(hosts) > 1 and path and path.startswith(sys.prefix):
         fix = "unless the bandwidth below suits you: `pip uninstall mpich`, and load the site's MPI"
         yield Finding("MPI", "this environment's library hides the cluster's own", "warning", fix)
 
 
 def examine_launcher(world: World) -> Iterator[Finding]:
-    meant, hosts = launch.intended(), Counter(world.gather(socket.gethostname()))
+    meant, hosts = launch.intended(), set(world.gather(socket.gethostname()))
     text = f"{world.size} rank{'s' * (world.size > 1)} on {len(hosts)} node{'s' * (len(hosts) > 1)}"
     if meant is None and world.size == 1:
         fix = "run `mpitrain doctor -n 2`, or run it under the launch line that you train with"

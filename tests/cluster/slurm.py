@@ -22,6 +22,7 @@ class Cluster:
         self._variables |= {
             "SLURM_CONF": f"{folder}/slurm.conf",
             "PYTHONPATH": str(ROOT),
+            "OMPI_MCA_oob_tcp_if_include": "lo",  # its launcher otherwise shuns the only interface
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         }
 

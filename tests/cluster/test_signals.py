@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import installed
 from tests.jobs import metrics, sets, steps_logged, the_error
 from tests.ranks import descendants, finish, wait_until
 
@@ -84,3 +85,17 @@ def test_a_second_ctrl_c_ends_even_frozen_ranks(each_mpi, tiny):
     os.killpg(process.pid, signal.SIGINT)
     assert "interrupted" in the_error(finish(process, expect=1))
     wait_until(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.slow
+def test_a_killed_rank_is_reported(each_mpi, tiny):
+    process, _ = start(each_mpi, tiny)
+    os.kill(descendants(process.pid)[-1], signal.SIGKILL)
+    assert "a rank was ended by signal" in the_error(finish(process, expect=1))
+
+
+def test_a_launcher_that_cannot_start_says_why(tiny):
+    broken = {"OMPI_MCA_plm": "nonexistent"}
+    command = ("train", tiny, "-n", 2)
+    result = installed("openmpi").mpitrain(None, *command, cwd=tiny.parent, env=broken, expect=1)
+    assert "cannot start ranks here" in the_error(result) and "nonexistent" in result.stderr
