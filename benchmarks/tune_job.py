@@ -39,7 +39,8 @@ def loss(folder, overrides):
     tuning = read(folder / "tuned/tuning.json")
 
     tables = job_file.read(JOB, overrides)
-    for key in tables.pop("tune"):
+    del tables["tune"]
+    for key in tuning["best"]:
         table, name = key.split(".")
         del tables[table][name]
     (defaults := folder / "defaults.toml").write_text(as_toml(tables))
