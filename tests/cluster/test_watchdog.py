@@ -46,7 +46,7 @@ def test_slow_work_is_left_alone(mpi):
     assert mpi.python(3, "-m", "tests.cluster.watched", "slow_work").stderr == ""
 
 
-@pytest.mark.parametrize("library", ["mpich", "openmpi"])
+@pytest.mark.parametrize("library", ["mpich", pytest.param("openmpi", marks=pytest.mark.slow)])
 def test_a_transfer_far_longer_than_the_limit_is_left_alone(namespaces, capfd, library):
     installed(library)
     link.launch("tests.cluster.watched", 2, "slow_link", library=library)
