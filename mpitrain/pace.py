@@ -71,7 +71,9 @@ def choose(learner: Learner, outer: OuterConfig, world: World) -> tuple[OuterCon
         times.append(f"{whole.transfer * 1e3:.3g} ms as {wire}")
         plans.append(plan_for(outer, wire, step, whole, fixed))
         best = min(plans, key=Plan.staleness)
-        if plans[-1].staleness() > ROUNDING_COST[best.wire] * best.staleness():
+        # On a fast link, one wire's worse plan is only noise in its timing.
+        bound_by_bytes = whole.transfer > 2 * (fixed.transfer + step)
+        if bound_by_bytes and plans[-1].staleness() > ROUNDING_COST[best.wire] * best.staleness():
             break  # a wider wire is slower still, by more than its exactness could win back
     home.free()
     learner.reset()
