@@ -8,7 +8,7 @@ from mpitrain.experiments.plan import Plan
 from mpitrain.experiments.table import Row, spread
 from mpitrain.report import style
 
-_LOSS = "validation loss (mean and deviation over seeds)"
+_LOSS = "validation loss (mean ± deviation)"
 
 
 def save(plan: Plan, rows: list[Row], path: Path) -> None:
