@@ -1,9 +1,9 @@
 """A job: everything that decides a run, apart from how many ranks it is given."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from mpitrain import models
 from mpitrain.config import Count, Positive, Table, Whole
@@ -12,6 +12,9 @@ from mpitrain.inner import InnerConfig
 from mpitrain.models import ModelConfig
 from mpitrain.outer import OuterConfig
 from mpitrain.slurm.config import SlurmConfig
+
+# The default rates are for training from scratch, and would wreck trained weights.
+FINE_TUNING_SHARE = 0.01
 
 
 class TrainConfig(Table):
@@ -57,6 +60,13 @@ class Job(Table):
     slurm: SlurmConfig | None = None
     # Read and checked by `mpitrain tune`.
     tune: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _slow_down_for_trained_weights(self) -> Self:
+        if self.model.weights is not None and "lr" not in self.inner.model_fields_set:
+            rate = float(f"{self.inner.lr * FINE_TUNING_SHARE:.6g}")
+            self.inner = self.inner.model_copy(update={"lr": rate})
+        return self
 
     @classmethod
     def _suggest_key(cls, key: str) -> str:

@@ -22,10 +22,11 @@ def run(arguments: argparse.Namespace) -> None:
         job = job_file.load(arguments.job, arguments.overrides)
     summary = train(job, out, world)
     if world.rank == 0:
-        print(_describe(summary), f"The run is in {out}", sep="\n")
+        unit = "tokens" if job.model.window else "examples"
+        print(_describe(summary, unit), f"The run is in {out}", sep="\n")
 
 
-def _describe(summary: dict[str, Any]) -> str:
+def _describe(summary: dict[str, Any], unit: str) -> str:
     lines = []
     if sample := summary.get("sample"):
         # A model can produce any byte, and a terminal would obey some of them.
@@ -36,7 +37,7 @@ def _describe(summary: dict[str, Any]) -> str:
             lines.append(f"Validation {name.removeprefix('val_')}: {value:.4f}")
     lines.append(
         f"{summary['steps']:,} steps in {summary['train_seconds']:.1f} s, "
-        f"{summary['tokens_per_second']:,.0f} tokens a second, "
+        f"{summary['tokens_per_second']:,.0f} {unit} a second, "
         f"{summary['wait_fraction']:.1%} of the time waiting on the network"
     )
     return "\n".join(lines)

@@ -6,6 +6,8 @@ set -eu
 folder=$1 node=$(hostname -s)
 export SLURM_CONF=$folder/slurm.conf PATH=$PATH:/usr/sbin:/sbin
 
+# MPICH names its shared memory after the job's number, which every such cluster uses again.
+mount -t tmpfs none /dev/shm
 ip link set lo up
 ip addr add 127.0.0.2/8 dev lo # SLURM cannot resolve anything if 127.0.0.1 is the only address
 
