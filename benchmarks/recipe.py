@@ -4,6 +4,7 @@ Each recipe's schedule is sized to its own run, on one rank with one thread.
 """
 
 import argparse
+import gzip
 import tempfile
 from pathlib import Path
 
@@ -12,10 +13,12 @@ from mpitrain import job_file
 from mpitrain.comm.world import everyone
 from mpitrain.trainer import train
 
+# From Debian's dict-gcide. Three of its lines are not UTF-8.
+DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 BASELINE = ["model.style=gpt2", "inner.kind=adamw"]
 BASELINE_STEPS = 2000
 RATES = [0.003, 0.006, 0.012, 0.024]
-OUR_STEPS = [400, 500, 600, 700, 800, 1000, 1400, 2000]
+OUR_STEPS = [*range(600, 1000, 50), 1000, 1400, 2000]
 
 
 def run(corpus, steps, *overrides):
@@ -43,8 +46,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="*", type=Path)
     with tempfile.TemporaryDirectory() as scratch:
-        dictionary = Path(scratch, "gcide.txt.gz")  # Debian's dict-gcide; dictzip is a kind of gzip
-        dictionary.write_bytes(Path("/usr/share/dictd/gcide.dict.dz").read_bytes())
+        dictionary = Path(scratch, "gcide.txt")
+        text = gzip.decompress(DICTIONARY.read_bytes()).decode(errors="replace")
+        dictionary.write_text(text, encoding="utf-8")
         corpora = parser.parse_args().corpora or [job_file.BUNDLED / "data/sotu.txt.xz", dictionary]
         table("Corpus | `gpt2` with AdamW | The default | Share of the time", map(row, corpora))
 

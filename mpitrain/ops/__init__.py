@@ -22,7 +22,7 @@ def of(array: Array) -> Ops:
     """The primitives of the device that holds `array`."""
     if isinstance(array, np.ndarray):
         return host()
-    from mpitrain.ops import cuda
+    import mpitrain.ops.cuda as cuda
 
     return cuda.on_device(array.device.id)
 
@@ -46,7 +46,7 @@ def choose(device: str, local_rank: int = 0, deterministic: bool = False) -> tup
     if device == "cpu":
         return host(), "the CPU"
     try:
-        from mpitrain.ops import cuda
+        import mpitrain.ops.cuda as cuda
 
         ops = cuda.claim(local_rank, deterministic)
     except ImportError as error:
