@@ -7,8 +7,8 @@ import time
 from benchmarks import link, on_link
 from mpitrain import cost_model, ops
 from mpitrain.comm.world import everyone
-from mpitrain.learner import Learner
-from mpitrain.replica import Replica
+from mpitrain.training.learner import Learner
+from mpitrain.training.replica import Replica
 
 # The link's total in Mbit/s, the rule, the period, the delay, the fragments and the wire.
 CASES = [

@@ -18,7 +18,7 @@ from torch.distributed.algorithms.model_averaging import averagers, utils
 from torch.nn.parallel import DistributedDataParallel
 
 from mpitrain import ops
-from mpitrain.learner import Learner, validate
+from mpitrain.training.learner import Learner, validate
 from tests.torch_gpt import TorchGPT, torch_optimizers
 
 HOST = "127.0.0.1"

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from benchmarks.timing import side_by_side, table
-from mpitrain import hardware, job_file
+from mpitrain import job_file
 from mpitrain.comm.world import everyone
-from mpitrain.learner import Learner
+from mpitrain.training import hardware
+from mpitrain.training.learner import Learner
 from tests.torch_gpt import TorchGPT, torch_optimizers
 
 
@@ -127,7 +128,8 @@ def main():
         header = "Model | Threads | Ours, ms | PyTorch eager | PyTorch compiled | Speed-up"
         row, variants = cpu_row, sorted({1, len(os.sched_getaffinity(0))})
     else:
-        header = "Model | Deterministic | Ours, ms | Compiled | With graphs | Speed-up | GiB, ours / theirs"
+        header = "Model | Deterministic | Ours, ms | Compiled | With graphs | Speed-up"
+        header += " | GiB, ours / theirs"
         row, variants = cuda_row, ["false", "true"]
 
     def rows():

@@ -12,9 +12,10 @@ from torch.nn import functional as F
 
 from benchmarks.step import milliseconds, table
 from benchmarks.timing import side_by_side
-from mpitrain import hardware, job_file
+from mpitrain import job_file
 from mpitrain.comm.world import everyone
-from mpitrain.learner import Learner
+from mpitrain.training import hardware
+from mpitrain.training.learner import Learner
 from tests.torch_classifiers import TorchClassifier
 
 

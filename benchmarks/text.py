@@ -150,8 +150,8 @@ def compare_decoding(count=64):
     import numpy as np
     import torch
 
-    from mpitrain.decoding import Decoder
-    from mpitrain.sampling import Choice, generate
+    from mpitrain.inference.decoding import Decoder
+    from mpitrain.inference.sampling import Choice, generate
 
     ours, theirs, (tokens, *_) = both_gpt2s()
 

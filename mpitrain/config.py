@@ -69,6 +69,17 @@ class Table(pydantic.BaseModel):
                 self.__dict__[key] = value
 
 
+def flatten(tables: dict[str, Any]) -> dict[str, Any]:
+    """The values of nested tables under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            flat[name] = value
+    return flat
+
+
 def _choices(annotation: Any) -> list[str]:
     """The words that a field of this type accepts."""
     if get_origin(annotation) is Literal:

@@ -6,7 +6,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from mpitrain import models
-from mpitrain.config import Count, Positive, Table, Whole
+from mpitrain.config import Count, Positive, Table, Whole, flatten
 from mpitrain.data import DataConfig
 from mpitrain.inner import InnerConfig
 from mpitrain.models import ModelConfig
@@ -86,14 +86,3 @@ class Job(Table):
 def as_toml(tables: dict[str, Any]) -> str:
     # A search follows the order of its keys, and the writer would move sub-tables to the end.
     return tomli_w.dumps(tables | ({"tune": flatten(tables["tune"])} if "tune" in tables else {}))
-
-
-def flatten(tables: dict[str, Any]) -> dict[str, Any]:
-    """The values of nested tables under their dotted keys."""
-    flat: dict[str, Any] = {}
-    for name, value in tables.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
-        else:
-            flat[name] = value
-    return flat

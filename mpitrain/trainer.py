@@ -4,14 +4,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mpitrain import hardware as machine
-from mpitrain import preempt, watchdog
+from mpitrain import preempt
 from mpitrain.comm.world import World
-from mpitrain.hardware import Hardware
 from mpitrain.job import Job
-from mpitrain.run import Run
-from mpitrain.run_folder import RunFolder
-from mpitrain.start_up import STARTING, start_up
+from mpitrain.liveness import watchdog
+from mpitrain.training import hardware as machine
+from mpitrain.training.hardware import Hardware
+from mpitrain.training.run import Run
+from mpitrain.training.run_folder import RunFolder
+from mpitrain.training.start_up import STARTING, start_up
 
 
 def train(

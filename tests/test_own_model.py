@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from mpitrain import job_file, ops
+from mpitrain.checks.gradient_check import check, check_job
 from mpitrain.cli import main
 from mpitrain.comm.world import alone
 from mpitrain.errors import Failure, InputError
-from mpitrain.gradient_check import check, check_job
-from mpitrain.learner import Learner, validate
+from mpitrain.training.learner import Learner, validate
 from tests.jobs import corpus, summary
 from tests.torch_classifiers import build
 

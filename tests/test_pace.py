@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpitrain import cost_model, pace
+from mpitrain import cost_model
 from mpitrain.cli import main
 from mpitrain.outer import OuterConfig
+from mpitrain.training import pace
 
 seconds = st.floats(1e-5, 100)
 

@@ -16,7 +16,7 @@ from mpitrain.errors import Failure, not_finite, shared
 from mpitrain.files import sync, writing
 from mpitrain.job import Job
 from mpitrain.ops import Array
-from mpitrain.run_folder import RunFolder
+from mpitrain.training.run_folder import RunFolder
 
 
 class Saver:

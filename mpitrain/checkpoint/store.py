@@ -17,7 +17,7 @@ import numpy as np
 
 from mpitrain.errors import InputError
 from mpitrain.files import create_hdf5, require_known_version, sync, write_text, writing
-from mpitrain.vitals import sign_of_life
+from mpitrain.liveness.vitals import sign_of_life
 
 VERSION = 1
 MANIFEST = "manifest.json"

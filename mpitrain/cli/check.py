@@ -22,13 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mpitrain import job_file, preflight
+    from mpitrain import job_file
+    from mpitrain.checks import preflight
 
     job = job_file.load(arguments.job, arguments.overrides)
     lines = preflight.check(job, arguments.planned_ranks or preflight.usual_ranks(job))
     print(*lines, sep="\n", flush=True)
     if arguments.gradients:
-        from mpitrain.gradient_check import check_job
+        from mpitrain.checks.gradient_check import check_job
 
         print(check_job(job))
     print("The job is valid.")

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from mpitrain.comm.world import everyone
     from mpitrain.doctor import launch, link, nodes
-    from mpitrain.watchdog import watching
+    from mpitrain.liveness.watchdog import watching
 
     world, faults = everyone(), 0
     examinations = [

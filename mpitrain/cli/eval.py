@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from mpitrain.comm.world import everyone
-    from mpitrain.evaluation import Request, evaluate
+    from mpitrain.inference.evaluation import Request, evaluate
 
     world = everyone()
     with world.together():

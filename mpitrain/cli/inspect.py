@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mpitrain.inspection import describe
+    from mpitrain.checks.inspection import describe
 
     for line in describe(arguments.path):
         print(line, flush=True)

@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _print_samples(arguments: argparse.Namespace) -> None:
     import numpy as np
 
-    from mpitrain.decoding import Decoder
-    from mpitrain.sampling import Choice, as_text, generate
+    from mpitrain.inference.decoding import Decoder
+    from mpitrain.inference.sampling import Choice, as_text, generate
 
     weights = stored_model.open_model(arguments)
     model, prompt = _load(weights, arguments.device), _prompt(weights, arguments.prompt)
@@ -74,10 +74,10 @@ def _print_samples(arguments: argparse.Namespace) -> None:
 
 
 def _load(weights: "Weights", device: str) -> "GPT":
-    from mpitrain import hardware
     from mpitrain.comm.world import alone
     from mpitrain.job import TrainConfig
     from mpitrain.models.gpt import GPT, GPTConfig
+    from mpitrain.training import hardware
 
     if (kind := weights.model.get("kind")) != "gpt":
         raise InputError(f"only a GPT generates text, and {weights.source} holds {kind!r}")
@@ -91,7 +91,7 @@ def _load(weights: "Weights", device: str) -> "GPT":
 
 
 def _prompt(weights: "Weights", text: str) -> list[int]:
-    from mpitrain.sampling import opening
+    from mpitrain.inference.sampling import opening
 
     if weights.tokenizer:
         if text != text.encode(errors="replace").decode():

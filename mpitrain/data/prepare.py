@@ -18,8 +18,8 @@ from mpitrain.data.tokenizer import Tokenizer
 from mpitrain.data.tokenizing import BATCH_LENGTH, START, Place, Progress, tokenize
 from mpitrain.errors import Failure, InputError, Stopped
 from mpitrain.files import replacing, sync, write_text, writing
-from mpitrain.folder_lock import locked
 from mpitrain.progress_bar import ProgressBar
+from mpitrain.training.folder_lock import locked
 
 _MEGABYTE = 1_000_000
 

@@ -11,8 +11,8 @@ from mpitrain.comm.world import World
 from mpitrain.doctor.finding import Finding
 from mpitrain.errors import InputError
 from mpitrain.progress_bar import in_bytes
-from mpitrain.run_folder import RunFolder
 from mpitrain.threads import allowed_cores, share_of_cores
+from mpitrain.training.run_folder import RunFolder
 
 _DRIVER = Path("/dev/nvidiactl")
 

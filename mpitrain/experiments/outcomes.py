@@ -7,7 +7,7 @@ from typing import Any
 from mpitrain.errors import InputError
 from mpitrain.experiments.plan import Trial
 from mpitrain.files import require_known_version, write_text
-from mpitrain.run_folder import RunFolder
+from mpitrain.training.run_folder import RunFolder
 
 VERSION = 1
 _DIVERGED = "diverged.json"

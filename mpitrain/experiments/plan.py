@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from mpitrain import job_file
-from mpitrain.config import Count, Table, Whole
+from mpitrain.config import Count, Table, Whole, flatten
 from mpitrain.errors import InputError, suggestion
-from mpitrain.job import Job, flatten
+from mpitrain.job import Job
 
 MOST_RUNS = 10_000
 # Names end up in tables, plots and spreadsheets, none of which may take one for markup.

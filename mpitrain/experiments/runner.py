@@ -4,14 +4,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpitrain import hardware, preempt
+from mpitrain import preempt
 from mpitrain.comm import launch
 from mpitrain.comm.world import World
 from mpitrain.errors import Diverged, Failure, InputError, Stopped
 from mpitrain.experiments import outcomes
 from mpitrain.experiments.plan import Trial
-from mpitrain.hardware import Hardware
 from mpitrain.trainer import train
+from mpitrain.training import hardware
+from mpitrain.training.hardware import Hardware
 
 # Runs under their numbers in the file, counted from zero.
 Numbered = dict[int, Trial]

@@ -2,7 +2,6 @@
 
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpitrain import metrics
+from mpitrain.config import flatten
 from mpitrain.errors import InputError
-from mpitrain.run_folder import RunFolder
+from mpitrain.training.run_folder import RunFolder
 
 TIMINGS = ("compute", "transfer", "wait")
 
@@ -61,21 +61,13 @@ def read_run(path: Path, name: str) -> Run:
     summary = folder.read_summary() or {}  # first, so that a run that ends meanwhile is not cut
     try:
         job_text = folder.job.read_text(encoding="utf-8-sig")
-        settings = dict(_dotted(tomllib.loads(job_text)))
+        settings = flatten(tomllib.loads(job_text))
         series, timings = _read_metrics(folder.metrics)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder.job} is not TOML in UTF-8: {error}") from error
     return Run(name, job_text, settings, summary, series, timings)
-
-
-def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _read_metrics(path: Path) -> tuple[dict[str, Series], Timings | None]:

@@ -11,7 +11,7 @@ import tomli_w
 
 from mpitrain.errors import InputError
 from mpitrain.files import write_text, writing
-from mpitrain.run_folder import RunFolder
+from mpitrain.training.run_folder import RunFolder
 
 
 class TuningFolder:

@@ -3,10 +3,11 @@
 from contextlib import suppress
 
 from mpitrain import job_file
+from mpitrain.config import flatten
 from mpitrain.data.folds import require_enough
 from mpitrain.errors import InputError
-from mpitrain.job import Job, flatten
-from mpitrain.run_folder import binding_keys
+from mpitrain.job import Job
+from mpitrain.training.run_folder import binding_keys
 from mpitrain.tune import table
 from mpitrain.tune.search import Setting, count_folds
 

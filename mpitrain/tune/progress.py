@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mpitrain.liveness.ticker import ticking
 from mpitrain.progress_bar import ProgressBar
-from mpitrain.ticker import ticking
 from mpitrain.tune.plan import Plan
 from mpitrain.tune.search import Outcome, Stage
 

@@ -12,10 +12,10 @@ from mpitrain.comm.groups import Crashed, Groups
 from mpitrain.comm.world import World
 from mpitrain.errors import Diverged, Failure, InputError, Stopped
 from mpitrain.files import write_text, writing
-from mpitrain.hardware import Hardware
 from mpitrain.job import Job
-from mpitrain.run_folder import RunFolder, binding_keys
 from mpitrain.trainer import train
+from mpitrain.training.hardware import Hardware
+from mpitrain.training.run_folder import RunFolder, binding_keys
 from mpitrain.tune.folder import TuningFolder
 from mpitrain.tune.journal import Entry, Journal
 

@@ -6,12 +6,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from mpitrain import hardware, preempt, watchdog
+from mpitrain import preempt
 from mpitrain.comm.groups import Groups
 from mpitrain.comm.world import World
 from mpitrain.errors import Failure, InputError, shared
 from mpitrain.job import Job
-from mpitrain.run_folder import RunFolder, binding_keys
+from mpitrain.liveness import watchdog
+from mpitrain.liveness.vitals import sign_of_life
+from mpitrain.training import hardware
+from mpitrain.training.run_folder import RunFolder, binding_keys
 from mpitrain.tune.findings import Findings
 from mpitrain.tune.folder import TuningFolder
 from mpitrain.tune.journal import Entry
@@ -19,7 +22,6 @@ from mpitrain.tune.plan import Plan
 from mpitrain.tune.progress import Progress
 from mpitrain.tune.runs import Runs, name_of
 from mpitrain.tune.search import Outcome, Setting, Stage, StepwiseSearch
-from mpitrain.vitals import sign_of_life
 
 
 def tune(job: Job, out: Path, world: World, quiet: bool = False) -> dict[str, Any]:

@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from benchmarks import link
-from mpitrain import footprint, job_file, ops
+from mpitrain import job_file, ops
+from mpitrain.checks import footprint
 from mpitrain.cli import main
-from mpitrain.learner import Learner
+from mpitrain.training.learner import Learner
 from tests.cluster.test_store import VERSION_1
 from tests.jobs import contents, sets, the_error
 

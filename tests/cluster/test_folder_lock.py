@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from mpitrain import folder_lock
 from mpitrain.errors import InputError
-from mpitrain.folder_lock import locked
+from mpitrain.training import folder_lock
+from mpitrain.training.folder_lock import locked
 from tests.jobs import contents
 
 
@@ -41,7 +41,7 @@ def test_a_live_holder_keeps_others_out(tmp_path, monkeypatch, locks):
 def test_a_killed_holder_blocks_nobody(tmp_path, monkeypatch, where):
     script = f"""
 import os, pathlib
-from mpitrain.folder_lock import locked
+from mpitrain.training.folder_lock import locked
 with locked(pathlib.Path({str(tmp_path)!r})):
     os.kill(os.getpid(), 9)
 """

@@ -9,7 +9,7 @@ from tests.jobs import sets, the_error
 FREEZES_AT_STEP_9 = """
 import os, signal, sys
 from mpitrain.cli import main
-from mpitrain.replica import Replica
+from mpitrain.training.replica import Replica
 
 step = Replica.step
 def freezing(replica):

@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from mpitrain import vitals, watchdog
 from mpitrain.comm.world import everyone
+from mpitrain.liveness import vitals, watchdog
 
 LIMIT = 1.0
 world = everyone()

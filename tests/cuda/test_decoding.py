@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mpitrain import ops
-from mpitrain.decoding import Decoder
+from mpitrain.inference.decoding import Decoder
 from tests.text.gpts import all_logits, random_gpt
 
 

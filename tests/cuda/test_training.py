@@ -12,7 +12,7 @@ COUNT_WAITS = """
 import sys
 from emulated_gpu.streams import counts
 from mpitrain.cli import main
-from mpitrain.replica import Replica
+from mpitrain.training.replica import Replica
 
 seen, step = [], Replica.step
 

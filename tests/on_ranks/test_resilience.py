@@ -12,13 +12,14 @@ import h5py
 import numpy as np
 import pytest
 
-from mpitrain import job_file, preempt, run
+from mpitrain import job_file, preempt
 from mpitrain.checkpoint import store
 from mpitrain.errors import Diverged, Failure, InputError, Stopped
-from mpitrain.learner import Learner
 from mpitrain.metrics import MetricsLog
-from mpitrain.replica import Replica
 from mpitrain.trainer import train
+from mpitrain.training import run
+from mpitrain.training.learner import Learner
+from mpitrain.training.replica import Replica
 from tests.jobs import contents, metrics, write_tiny_job
 
 pytestmark = pytest.mark.mpi

@@ -10,10 +10,10 @@ import pytest
 from mpitrain import job_file, ops
 from mpitrain.comm.world import World
 from mpitrain.errors import Diverged
-from mpitrain.learner import Learner
 from mpitrain.outer import RULES
-from mpitrain.replica import Replica
 from mpitrain.trainer import train
+from mpitrain.training.learner import Learner
+from mpitrain.training.replica import Replica
 from tests.jobs import metrics, write_tiny_job
 from tests.serial_rules import simulate
 

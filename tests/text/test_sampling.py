@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mpitrain import ops
 from mpitrain.data.tokenizer import BYTES, from_definition
-from mpitrain.decoding import Decoder
-from mpitrain.sampling import Choice, as_text, generate
+from mpitrain.inference.decoding import Decoder
+from mpitrain.inference.sampling import Choice, as_text, generate
 from tests.text.gpts import CONTEXT, all_logits, random_gpt
 from tests.text.helpers import trained
 

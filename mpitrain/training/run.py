@@ -6,16 +6,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, cast
 
-from mpitrain import model_file, ops, preempt, summary, vitals
-from mpitrain.bulletin import Bulletin, uncharged
+from mpitrain import model_file, ops, preempt
 from mpitrain.checkpoint.saver import saving
 from mpitrain.data import Batch, Dataset
 from mpitrain.errors import not_finite, shared
-from mpitrain.journal import Journal
-from mpitrain.learner import validate
-from mpitrain.run_folder import RunFolder
-from mpitrain.start_up import Start
-from mpitrain.stop_vote import StopVote, voting
+from mpitrain.liveness import vitals
+from mpitrain.training import summary
+from mpitrain.training.bulletin import Bulletin, uncharged
+from mpitrain.training.journal import Journal
+from mpitrain.training.learner import validate
+from mpitrain.training.run_folder import RunFolder
+from mpitrain.training.start_up import Start
+from mpitrain.training.stop_vote import StopVote, voting
 
 # A request to stop lets a validation go on for this long, and then cuts it short.
 VALIDATION_GRACE_SECONDS = 10.0

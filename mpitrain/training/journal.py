@@ -3,13 +3,13 @@
 from contextlib import suppress
 from typing import Protocol
 
-from mpitrain import pace
-from mpitrain.bulletin import Record
 from mpitrain.errors import Failure
 from mpitrain.job import Job
 from mpitrain.metrics import MetricsLog
 from mpitrain.progress_bar import ProgressBar
-from mpitrain.run_folder import RunFolder
+from mpitrain.training import pace
+from mpitrain.training.bulletin import Record
+from mpitrain.training.run_folder import RunFolder
 
 
 class Log(Protocol):
@@ -30,7 +30,7 @@ class Journal:
     def open(self, folder: RunFolder, steps: int, quiet: bool) -> None:
         self._logs.append(MetricsLog(folder.metrics, steps))
         if self._job.log.tensorboard:
-            from mpitrain.tensorboard_log import TensorBoardLog
+            from mpitrain.training.tensorboard_log import TensorBoardLog
 
             self._logs.append(TensorBoardLog(folder.tensorboard, steps))
         if not quiet:

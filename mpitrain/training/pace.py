@@ -10,11 +10,11 @@ from mpitrain.comm.islands import island_of
 from mpitrain.comm.reducer import Reducer
 from mpitrain.comm.world import World
 from mpitrain.cost_model import delay_that_hides
-from mpitrain.learner import Learner
 from mpitrain.ops import Array
 from mpitrain.ops.base import WIRE_BLOCK
 from mpitrain.outer import OuterConfig
 from mpitrain.outer.config import BLOCKING, USUAL_PERIOD
+from mpitrain.training.learner import Learner
 
 # The share of the time that a round's own work may take, or its transfer if that is not hidden.
 OVERHEAD = 0.05

@@ -5,16 +5,17 @@ import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from mpitrain import pace, preempt
+from mpitrain import preempt
 from mpitrain.checkpoint import restore
 from mpitrain.comm.world import World
-from mpitrain.hardware import Hardware
 from mpitrain.job import Job
-from mpitrain.learner import Learner
-from mpitrain.replica import Replica
-from mpitrain.run_folder import RunFolder
-from mpitrain.stopwatch import Stopwatch
-from mpitrain.warm_up import warm_up
+from mpitrain.training import pace
+from mpitrain.training.hardware import Hardware
+from mpitrain.training.learner import Learner
+from mpitrain.training.replica import Replica
+from mpitrain.training.run_folder import RunFolder
+from mpitrain.training.stopwatch import Stopwatch
+from mpitrain.training.warm_up import warm_up
 
 MEMORY_ADVICE = "lower train.batch and raise train.accumulate to match, or make the model smaller"
 STARTING = "before training began"
@@ -38,7 +39,7 @@ def start_up(
     job = world.on_first_rank(lambda: folder.reconcile(job))
     with world.together(), hardware.ops.memory_advice(MEMORY_ADVICE):
         if job.log.tensorboard and world.rank == 0:
-            importlib.import_module("mpitrain.tensorboard_log")  # refuses without its extra
+            importlib.import_module("mpitrain.training.tensorboard_log")  # needs its extra
         learner = Learner(job, job.data.load(job.model.window), hardware.ops, world)
     found = restore.find(folder.checkpoints, learner.data.fingerprint, world)
     preempt.stop_if_asked(world, STARTING)

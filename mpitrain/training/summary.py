@@ -5,11 +5,11 @@ from typing import Any
 
 from mpitrain import __version__, model_file
 from mpitrain.comm import library
-from mpitrain.hardware import Hardware
-from mpitrain.replica import Replica
-from mpitrain.run_folder import SUMMARY_VERSION
-from mpitrain.sampling import short_sample
-from mpitrain.stopwatch import Stopwatch
+from mpitrain.inference.sampling import short_sample
+from mpitrain.training.hardware import Hardware
+from mpitrain.training.replica import Replica
+from mpitrain.training.run_folder import SUMMARY_VERSION
+from mpitrain.training.stopwatch import Stopwatch
 
 # Timed apart from the steps and the rounds.
 OTHER_PHASES = ("startup", "compile", "validation", "checkpoint", "finish")

@@ -2,7 +2,8 @@
 
 import importlib
 
-from mpitrain import footprint, tune
+from mpitrain import tune
+from mpitrain.checks import footprint
 from mpitrain.errors import InputError
 from mpitrain.job import Job
 from mpitrain.progress_bar import in_bytes
@@ -11,7 +12,7 @@ from mpitrain.progress_bar import in_bytes
 def check(job: Job, ranks: int) -> list[str]:
     """Refuse what `train` would refuse on this many ranks, or else describe the job in lines."""
     if job.log.tensorboard:
-        importlib.import_module("mpitrain.tensorboard_log")  # refuses without its extra
+        importlib.import_module("mpitrain.training.tensorboard_log")  # refuses without its extra
     search = [] if job.tune is None else tune.check_job(job, ranks)
     if job.tune is None and isinstance(island := job.outer.island, int) and ranks % island:
         raise InputError(f"outer.island ({island}) must divide the {ranks} ranks")

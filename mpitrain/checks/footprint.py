@@ -14,12 +14,12 @@ from mpitrain.comm.reducer import Reducer
 from mpitrain.comm.world import World
 from mpitrain.data import Dataset
 from mpitrain.job import Job
-from mpitrain.learner import Learner
 from mpitrain.ops import Array
 from mpitrain.ops.base import WIRE_BLOCK
 from mpitrain.ops.cpu import CpuOps
 from mpitrain.outer import RULES, OuterConfig
 from mpitrain.outer.config import USUAL_PERIOD
+from mpitrain.training.learner import Learner
 
 # Python, NumPy, Numba and MPI, with the kernels loaded.
 PROGRAM_BYTES = 200 << 20

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mpitrain.errors import InputError
-from mpitrain.ticker import ticking
-from mpitrain.vitals import sign_of_life
+from mpitrain.liveness.ticker import ticking
+from mpitrain.liveness.vitals import sign_of_life
 
 NAME = ".lock"
 RENEW_SECONDS = 1.0

@@ -15,11 +15,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
 
-from mpitrain import preempt, vitals
+from mpitrain import preempt
 from mpitrain.comm.heartbeat import Heartbeats, tcp_bytes
 from mpitrain.comm.progress import Transfer
 from mpitrain.comm.world import World, abort, everyone
-from mpitrain.ticker import ticking
+from mpitrain.liveness import vitals
+from mpitrain.liveness.ticker import ticking
 
 LONGEST_TICK_SECONDS = 2.0
 # A thread that only wakes to go back to sleep uses less than this share of a core.

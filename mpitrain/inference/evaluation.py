@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpitrain import hardware, job_file, models
+from mpitrain import job_file, models
 from mpitrain.comm.world import World
 from mpitrain.data import Batch, Dataset
 from mpitrain.data.arrays import open_for_measuring
@@ -17,9 +17,10 @@ from mpitrain.data.text import Text
 from mpitrain.data.tokenizer import BYTES
 from mpitrain.errors import InputError
 from mpitrain.job import Job
-from mpitrain.learner import means_over_ranks, measure
 from mpitrain.models.gpt import GPTConfig
 from mpitrain.progress_bar import ProgressBar
+from mpitrain.training import hardware
+from mpitrain.training.learner import means_over_ranks, measure
 from mpitrain.weights import Weights
 
 # Enough for products to run at full speed, whatever memory training had.

@@ -14,7 +14,7 @@ import numpy as np
 
 from mpitrain.comm.progress import Steps, Transfer
 from mpitrain.comm.world import World
-from mpitrain.ticker import ticking
+from mpitrain.liveness.ticker import ticking
 
 BALLOT_SECONDS = 0.2
 

@@ -4,10 +4,10 @@ from mpitrain import ops
 from mpitrain.comm.islands import island_of
 from mpitrain.comm.reducer import Reducer, Traffic
 from mpitrain.comm.world import World
-from mpitrain.learner import Learner
 from mpitrain.ops import Array
 from mpitrain.outer import OuterConfig
 from mpitrain.rounds import Rounds
+from mpitrain.training.learner import Learner
 
 
 class Replica:

@@ -8,11 +8,11 @@ import numpy as np
 from mpitrain import ops
 from mpitrain.comm.formats import BITS, block_bytes
 from mpitrain.comm.world import World, alone
-from mpitrain.learner import Learner
 from mpitrain.ops.base import WIRE_BLOCK
 from mpitrain.ops.cpu.compile import NotCached, cached_only
 from mpitrain.ops.elementwise import divide
 from mpitrain.rounds import Rounds
+from mpitrain.training.learner import Learner
 
 
 def warm_up(learner: Learner, world: World) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from mpitrain.data import Dataset
 from mpitrain.data.tokenizer import BYTES, Tokenizer
-from mpitrain.decoding import Decoder
 from mpitrain.errors import Diverged, Failure
+from mpitrain.inference.decoding import Decoder
 from mpitrain.models import Model
 from mpitrain.models.gpt import GPT
 

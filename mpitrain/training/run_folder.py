@@ -9,10 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpitrain import folder_lock, job_file
+from mpitrain import job_file
 from mpitrain.checkpoint import store
+from mpitrain.config import flatten
 from mpitrain.errors import InputError
 from mpitrain.files import require_known_version, write_text, writing
+from mpitrain.training import folder_lock
 
 if TYPE_CHECKING:
     from mpitrain.comm.world import World
@@ -28,8 +30,6 @@ _FREE_KEYS = ("checkpoint.", "log.", "slurm.", "tune.", "watchdog.", "train.thre
 
 def binding_keys(job: "Job") -> dict[str, Any]:
     """The dotted keys that decide what a job learns, with their values."""
-    from mpitrain.job import flatten  # which loads MPI, and reading a run does not need it
-
     keys = flatten(job.tables())
     return {key: value for key, value in keys.items() if not key.startswith(_FREE_KEYS)}
 

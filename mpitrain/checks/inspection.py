@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpitrain import folder_lock, job_file, metrics
+from mpitrain import job_file, metrics
 from mpitrain.checkpoint import store
 from mpitrain.checkpoint.store import Damaged, Manifest
 from mpitrain.errors import InputError
 from mpitrain.files import open_hdf5
 from mpitrain.progress_bar import in_bytes
-from mpitrain.run_folder import RunFolder
+from mpitrain.training import folder_lock
+from mpitrain.training.run_folder import RunFolder
 
 
 def describe(path: Path) -> Iterator[str]:

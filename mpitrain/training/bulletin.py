@@ -13,7 +13,7 @@ import numpy as np
 
 from mpitrain.comm.reducer import Reducer, Traffic
 from mpitrain.errors import not_finite, shared
-from mpitrain.replica import Replica
+from mpitrain.training.replica import Replica
 
 # Short rounds share a bulletin, so that it covers at least this many steps.
 FEWEST_STEPS = 12

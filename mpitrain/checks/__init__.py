@@ -1,0 +1,1 @@
+"""Looks at a job or a run without training it."""

@@ -1,0 +1,1 @@
+"""Notices a rank that has died or is stuck."""
