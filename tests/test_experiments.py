@@ -108,6 +108,9 @@ def test_the_command_line_outranks_an_entry_which_outranks_the_file(write):
 @pytest.mark.parametrize("path", sorted(BUNDLED.glob("experiments/*.toml")), ids=lambda p: p.stem)
 def test_bundled_files_load_and_each_row_finds_its_baselines(path, tmp_path):
     loaded = plan.load(plan.find(path.stem), seeds=[0])
+    if path.stem == "fragments":  # it compares recipes, which have no baseline in common
+        assert len(loaded.trials) == 4
+        return
     costs = dict.fromkeys(["train_seconds", "bytes_sent"], 1)
 
     def loss(setting):

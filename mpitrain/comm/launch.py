@@ -114,8 +114,10 @@ def supervise(command: Sequence[str], environment: dict[str, str]) -> int:
             signal.signal(number, handler)
     if heard and callable(listener := handlers[signal.SIGUSR1]):
         listener(signal.SIGUSR1, None)  # the ranks may have finished, and the caller has more to do
-    # Each launcher has its own way to report a death by a signal.
-    if heard and abs(process.returncode) % 128 == signal.SIGUSR1:
+    # Each launcher has its own way to report a death by a signal. MPICH's then kills the other
+    # ranks, and reports the bitwise or of what ended them all.
+    too_early = (signal.SIGUSR1, signal.SIGUSR1 | signal.SIGKILL)
+    if heard and abs(process.returncode) % 128 in too_early:
         raise Stopped("stopped by a signal as the ranks were starting; the same command carries on")
     if process.returncode < 0:
         raise Failure(f"{command[0]} was ended by {signal.Signals(-process.returncode).name}")

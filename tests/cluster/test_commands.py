@@ -15,11 +15,13 @@ from tests.jobs import contents, sets, the_error
 
 # Says whether the command started MPI, and the most memory that it held, in megabytes.
 FRUGAL = """
-import resource, sys
+import re, sys
 from mpitrain.cli import main
 code = main()
 from mpitrain.comm.library import MPI
-print(MPI.Is_initialized(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000)
+# Not getrusage, whose peak is inherited from the test process.
+peak = re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]
+print(MPI.Is_initialized(), int(peak) // 1000)
 sys.exit(code)
 """
 
