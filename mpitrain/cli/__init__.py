@@ -61,6 +61,9 @@ def _run(argv: Sequence[str]) -> int:
         return _report(failure)
     except KeyboardInterrupt:
         return _report(Failure("interrupted"))
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Failure.exit_code
     return 0
 
 

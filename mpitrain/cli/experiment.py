@@ -79,7 +79,7 @@ def _repeat(arguments: argparse.Namespace, out: Path) -> list[str]:
 
 
 def _conclude(plan: "Plan", out: Path, arguments: argparse.Namespace) -> None:
-    from mpitrain.experiments import outcomes, table
+    from mpitrain.experiments import outcomes, plot, table
     from mpitrain.files import write_text
 
     if arguments.only:
@@ -95,7 +95,5 @@ def _conclude(plan: "Plan", out: Path, arguments: argparse.Namespace) -> None:
     print(text := table.markdown(rows), flush=True)
     write_text(out / "table.md", text)
     write_text(out / "runs.csv", table.each_run_csv(plan, ends))
-    from mpitrain.experiments import plot  # last, so that the table does not need matplotlib
-
     plot.save(plan, rows, out / "plot.png")
     print(f"The table, the plot and the runs are in {out}")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from mpitrain.cli import options
-from mpitrain.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _report(page: Path) -> str:
-    """The search has succeeded, with or without matplotlib."""
     if not page.exists():
-        try:
-            from mpitrain.report import write_report
-        except InputError as error:
-            return f"There is no report: {error}"
+        from mpitrain.report import write_report
+
         write_report([page.parent], page, formats=["svg"])  # PDFs take three times as long
     return f"The report is {page}"
 

@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+import jinja2
+
 from mpitrain import __version__, files
-from mpitrain.errors import InputError, needs_extra
-
-with needs_extra("plot"):
-    import jinja2
-
-    from mpitrain.report import curves, style, tables, words
-    from mpitrain.report.folders import read_folders
-    from mpitrain.report.plate import Plate
-    from mpitrain.report.timeline import timeline_plate
-    from mpitrain.report.tunings import tuning_plates
+from mpitrain.errors import InputError
+from mpitrain.report import curves, style, tables, words
+from mpitrain.report.folders import read_folders
+from mpitrain.report.plate import Plate
+from mpitrain.report.timeline import timeline_plate
+from mpitrain.report.tunings import tuning_plates
 
 PIXELS_PER_INCH = 96
 

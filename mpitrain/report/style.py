@@ -16,16 +16,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mpitrain import files
-from mpitrain.errors import InputError, needs_extra
+import matplotlib.style
+from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
-with needs_extra("plot"):
-    import matplotlib.style
-    from matplotlib import ticker
-    from matplotlib.artist import Artist
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.rcsetup import cycler
+from mpitrain import files
+from mpitrain.errors import InputError
 
 FORMATS = ("png", "svg", "pdf")
 
