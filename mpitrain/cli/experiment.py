@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mpitrain.cli import options
 from mpitrain.comm import launch
 from mpitrain.errors import InputError
 
@@ -14,14 +15,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an experiment file, or a bundled one's name")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to write (runs/FILE)")
-    parser.add_argument(
-        "--set",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="TABLE.KEY=VALUE",
-        help="override one key of every job; may be repeated",
-    )
+    options.add_overrides(parser, "every job")
     parser.add_argument(
         "--seeds", type=int, nargs="+", default=[], metavar="SEED", help="instead of the file's"
     )

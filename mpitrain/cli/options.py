@@ -19,13 +19,17 @@ def add_ranks(parser: argparse.ArgumentParser) -> None:
 
 def add_job(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB", help="a job file, or the name of a bundled job")
+    add_overrides(parser, "the job")
+
+
+def add_overrides(parser: argparse.ArgumentParser, of: str) -> None:
     parser.add_argument(
         "--set",
         dest="overrides",
         action="append",
         default=[],
         metavar="TABLE.KEY=VALUE",
-        help="override one key of the job; may be repeated",
+        help=f"override one key of {of}; may be repeated",
     )
 
 

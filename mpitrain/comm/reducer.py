@@ -98,9 +98,9 @@ class Reducer:
         """Whether `wait` would return at once. No result may depend on this."""
         return self._transfer is None or self._transfer.done
 
-    def mean(self, array: Array, minus: Array | None = None) -> Array:
+    def mean(self, array: Array) -> Array:
         """`start` and `wait` at once."""
-        self._begin(array, minus, None)
+        self._begin(array, None, None)
         return self.wait()
 
     def state(self) -> dict[str, Array]:
