@@ -216,11 +216,14 @@ class GPT(Model):
             beta = float(add or rows.start > 0)
             ops.matmul(dlogits, self.norm.normed[rows], self.head.grad, transpose_a=True, beta=beta)
             ops.matmul(dlogits, self.head.weight, dfeatures[rows])
-        self.norm.backward(dfeatures, dstream, accumulate=False)
-        for block in reversed(self.blocks):
-            if self.space.recompute and block is not self.blocks[-1]:
-                block.recompute()
-            block.backward(dstream, add)
+        with ops.late_column_sums():
+            self.norm.backward(dfeatures, dstream, accumulate=False)
+            for block in reversed(self.blocks):
+                if self.space.recompute and block is not self.blocks[-1]:
+                    block.recompute()
+                block.backward(dstream, add)
+        for block in self.blocks:
+            block.attention.sum_gains_over_heads()
         ops.embed_grad(batch.inputs.reshape(-1), dstream, self.tokens.grad, grad_of(self.positions))
 
         for grad, earlier in set_aside:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpitrain.models.parameters import Parameter, Parameters, Role
 from mpitrain.ops import Array, Ops
+from mpitrain.ops.base import Activation
 
 
 class Workspace:
@@ -52,6 +53,10 @@ class Linear:
         self.x, out = x, out[: len(x)]
         self.ops.linear(x, self.matrix.weight, self.bias and self.bias.weight, out)
         return out
+
+    def forward_and_activate(self, kind: Activation, x: Array, before: Array, out: Array) -> None:
+        self.x, bias = x, self.bias and self.bias.weight
+        self.ops.linear_activate(kind, x, self.matrix.weight, bias, before[: len(x)], out)
 
     def backward(
         self, dout: Array, dx: Array | None, sum_bias: bool = True, add: bool = False

@@ -42,7 +42,7 @@ class ModuleViews:
             refuse("has no parameter that requires a gradient")
         for name, role in self._roles(trained, classes).items():
             parameters.add(name, stored_shape(trained[name]), role)
-        parameters.allocate()
+        parameters.allocate(with_weights=False)
 
         averaged = {name: each.numel() for name, each in kept.items() if each.is_floating_point()}
         self.buffers, start = self._ops.zeros(sum(averaged.values())), 0

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -49,6 +51,7 @@ class Parameters:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
         self.each: list[Parameter] = []
+        self._weights_are_fresh = False
 
     def add(
         self,
@@ -63,10 +66,12 @@ class Parameters:
         self.each.append(Parameter(name, shape, role, mean, deviation, padded_rows or shape[0]))
         return self.each[-1]
 
-    def allocate(self) -> None:
+    def allocate(self, with_weights: bool = True) -> None:
+        """Without weights, for a model that does its own multiplying, `weight` is `value`."""
         starts = self._lay_out()
         self.values, self.grads = self.ops.zeros(self.size), self.ops.zeros(self.size)
-        self.weights = self.ops.low_precision(self.values)
+        self.weights = self.ops.low_precision(self.values) if with_weights else self.values
+        self.has_copy = self.weights is not self.values
         for parameter in self.each:
             start, shape = starts[parameter.name], parameter.padded_shape
             parameter.value, parameter.grad, parameter.weight = (
@@ -103,9 +108,19 @@ class Parameters:
                 values += parameter.deviation * random.standard_normal(parameter.shape, np.float32)
             self.ops.upload(values, view)
 
-    def refresh_weights(self) -> None:
+    def refresh_weights(self, start: int = 0, stop: int | None = None) -> None:
         """Bring the copy that products read up to date, whoever changed the values."""
-        self.ops.cast(self.values, self.weights)
+        if self.has_copy and not self._weights_are_fresh:
+            self.ops.cast(self.values[start:stop], self.weights[start:stop])
+
+    @contextmanager
+    def with_fresh_weights(self, are_fresh: bool) -> Iterator[None]:
+        """Inside, the caller may vouch for the copy, which spares `refresh_weights` its pass."""
+        self._weights_are_fresh = are_fresh
+        try:
+            yield
+        finally:
+            self._weights_are_fresh = False
 
     def named(self) -> dict[str, Array]:
         return {p.name: p.value[: p.shape[0]] for p in self.each}

@@ -42,7 +42,7 @@ class Plain(Model):
             self._refuse(f"has both a parameter and a buffer called {name}")
         for name, role in self._roles(params).items():
             self.parameters.add(name, params[name].shape or (1,), role)
-        self.parameters.allocate()
+        self.parameters.allocate(with_weights=False)
 
         self.buffers, start = ops.zeros(sum(array.size for array in buffers.values())), 0
         self._views = {"params": self.parameters.named(), "grads": self.parameters.named_grads()}

@@ -144,7 +144,7 @@ class SelfAttention:
         return self.merge.forward(mixed, space.branch)
 
     def backward(self, dout: Array, add: bool) -> Array:
-        space, queries = self.space, self.heads.queries
+        space = self.space
         self.merge.backward(dout, self.dmixed, sum_bias=False, add=add)
         space.attention.backward(self.qkv, self.mixed, self.stats, self.dmixed, self.dqkv)
         if space.turns is not None:
@@ -152,9 +152,14 @@ class SelfAttention:
             self.ops.rotate_grad(self.qkv, space.turns, self.heads, norm, self.dqkv)
         if self.gains:
             self.ops.sum_rows(self.normed, self.dgains_by_head.reshape(-1))
-            self.ops.sum_rows(self.dgains_by_head[:queries], self.gains.grad[: self.heads.size])
-            self.ops.sum_rows(self.dgains_by_head[queries:], self.gains.grad[self.heads.size :])
         return self.project.backward(self.dqkv, space.branch, add=add)
+
+    def sum_gains_over_heads(self) -> None:
+        """Ends `backward`, once its column sums have come."""
+        if self.gains:
+            queries, _, size = self.heads
+            self.ops.sum_rows(self.dgains_by_head[:queries], self.gains.grad[:size])
+            self.ops.sum_rows(self.dgains_by_head[queries:], self.gains.grad[size:])
 
 
 class FeedForward:
@@ -175,11 +180,11 @@ class FeedForward:
         self.after = space.within_block("after", hidden)
 
     def widen(self, x: Array) -> Array:
-        before, after = self.up.forward(x, self.before), self.after[: len(x)]
+        after = self.after[: len(x)]
         if self.activation == "swiglu":
-            self.ops.swiglu(before, after)
+            self.ops.swiglu(self.up.forward(x, self.before), after)
         else:
-            self.ops.activate(self.activation, before, after)
+            self.up.forward_and_activate(self.activation, x, self.before, after)
         return after
 
     def forward(self, x: Array) -> Array:
@@ -187,11 +192,14 @@ class FeedForward:
 
     def backward(self, dout: Array, add: bool) -> Array:
         # Each activation has served by the time that its gradient overwrites it.
-        dwide = self.down.backward(dout, self.after, sum_bias=False, add=add)
+        self.down.backward(dout, None, sum_bias=False, add=add)
+        weight, dwide = self.down.matrix.weight, self.after
         if self.activation == "swiglu":
+            self.ops.matmul(dout, weight, dwide)
             self.ops.swiglu_grad(self.before, dwide)
             return self.up.backward(self.before, self.branch, add=add)
-        self.ops.activate_grad(self.activation, self.before, dwide, grad_of(self.up.bias))
+        dbias = grad_of(self.up.bias)
+        self.ops.matmul_activate_grad(self.activation, dout, weight, self.before, dwide, dbias)
         return self.up.backward(dwide, self.branch, sum_bias=False, add=add)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @elementwise
 def _adamw(
     x: Array,
+    weights: Array | None,
     grad: Array,
     m: Array,
     v: Array,
@@ -34,6 +35,8 @@ def _adamw(
         v[i] += v_rate * (g * g - v[i])
         step = m[i] * m_correction / (math.sqrt(v[i] * v_correction) + epsilon)
         x[i] -= rate * (step + decay * x[i])
+        if weights is not None:
+            weights[i] = x[i]
 
 
 class AdamW(Optimizer):

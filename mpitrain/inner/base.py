@@ -94,9 +94,10 @@ class Optimizer(Part, ABC):
                 )
             array[...] = self._start[name]
 
-    def _arrays(self, span: slice) -> tuple[Array, Array, Array]:
-        """The values, gradient and momentum of part of the parameters."""
-        return self.x[span], self.grad[span], self.state["momentum"][span]
+    def _arrays(self, span: slice) -> tuple[Array, Array | None, Array, Array]:
+        """Part of the values, of any copy that products read, of the gradient and the momentum."""
+        weights = self.parameters.weights[span] if self.parameters.has_copy else None
+        return self.x[span], weights, self.grad[span], self.state["momentum"][span]
 
     def _decay(self, role: str) -> float:
         return 0.0 if role == "vector" else self.config.weight_decay

@@ -31,10 +31,14 @@ def _nesterov(grad: Array, m: Array, knobs: Array, momentum: float) -> None:
 
 
 @elementwise
-def _descend(x: Array, direction: Array, knobs: Array, size: float, decay: float) -> None:
+def _descend(
+    x: Array, weights: Array | None, direction: Array, knobs: Array, size: float, decay: float
+) -> None:
     rate = knobs[0]
     for i in prange(x.size):
         x[i] -= rate * (size * direction[i] + decay * x[i])
+        if weights is not None:
+            weights[i] = x[i]
 
 
 class Orthogonalizer:
@@ -102,8 +106,8 @@ class Muon(AdamW):
     def apply(self) -> None:
         super().apply()
         for span, shape in self.parameters.stacks:
-            x, direction, momentum = self._arrays(span)
+            x, weights, direction, momentum = self._arrays(span)
             _nesterov(direction, momentum, self.knobs, self.config.momentum)
             self._orthogonalize(direction.reshape(shape))
             size = STEP_SIZE * math.sqrt(max(shape[1:]))
-            _descend(x, direction, self.knobs, size, self.config.weight_decay)
+            _descend(x, weights, direction, self.knobs, size, self.config.weight_decay)

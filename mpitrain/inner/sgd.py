@@ -7,12 +7,22 @@ from mpitrain.util.parts import Keys
 
 
 @elementwise
-def _sgd(x: Array, grad: Array, m: Array, knobs: Array, momentum: float, decay: float) -> None:
+def _sgd(
+    x: Array,
+    weights: Array | None,
+    grad: Array,
+    m: Array,
+    knobs: Array,
+    momentum: float,
+    decay: float,
+) -> None:
     rate = knobs[0]
     scale = knobs[3]
     for i in prange(x.size):
         m[i] = momentum * m[i] + scale * grad[i] + decay * x[i]
         x[i] -= rate * m[i]
+        if weights is not None:
+            weights[i] = x[i]
 
 
 class SGD(Optimizer):

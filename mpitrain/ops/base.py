@@ -7,7 +7,7 @@ Gains, biases, statistics and all parameter gradients are float32.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -190,6 +190,10 @@ class Ops(ABC):
     def sum_rows(self, x: Array, out: Array) -> None:
         """out[column] = Σ x[:, column]."""
 
+    def late_column_sums(self) -> AbstractContextManager[None]:
+        """Inside, what `sum_rows` and the gradients sum down columns may come only at the end."""
+        return nullcontext()
+
     @abstractmethod
     def total(self, x: Array, out: Array, scale: float = 1.0) -> None:
         """out[0] = scale Σ x, for a float32 vector."""
@@ -266,6 +270,32 @@ class Ops(ABC):
         self, kind: Activation, x: Array, dout: Array, dbias: Array | None = None
     ) -> None:
         """dout *= f′(x), and then dbias[column] = Σ dout[:, column]."""
+
+    def linear_activate(
+        self,
+        kind: Activation,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        before: Array,
+        out: Array,
+    ) -> None:
+        """`linear` into `before`, then `activate`."""
+        self.linear(x, weight, bias, before)
+        self.activate(kind, before, out)
+
+    def matmul_activate_grad(
+        self,
+        kind: Activation,
+        dout: Array,
+        weight: Array,
+        before: Array,
+        dbefore: Array,
+        dbias: Array | None,
+    ) -> None:
+        """Carry `dout` back through the next layer's `weight`, and then `activate_grad`."""
+        self.matmul(dout, weight, dbefore)
+        self.activate_grad(kind, before, dbefore, dbias)
 
     @abstractmethod
     def swiglu(self, x: Array, out: Array) -> None:

@@ -16,9 +16,10 @@ def elementwise(function: Any) -> Callable[..., None]:
     """Compile a function over flat arrays: with Numba for NumPy's, as a CUDA kernel for CuPy's.
 
     Its body is some assignments to local numbers, then one `for i in prange(array.size)`. It may
-    use arithmetic, comparisons, conditional expressions, `abs`, `min`, `max` and `math.sqrt`.
-    Numbers passed in take the type of the first array. On the CPU a literal widens the sum it is in
-    to float64, so keep literals out of hot loops.
+    use arithmetic, comparisons, conditional expressions, `abs`, `min`, `max` and `math.sqrt`, and
+    `if array is not None:` around what needs an optional array. Numbers passed in take the type of
+    the first array. On the CPU a literal widens the sum it is in to float64, so keep literals out
+    of hot loops.
     """
 
     @functools.wraps(function)

@@ -7,12 +7,14 @@ from mpitrain.comm.nccl import NcclReducer
 from mpitrain.comm.reducer import Reducer
 from mpitrain.comm.world import World
 from mpitrain.data import Batch, Dataset
+from mpitrain.inner import OPTIMIZERS
 from mpitrain.job.schema import Job
 from mpitrain.models import Model
 from mpitrain.ops import Array, Ops
 from mpitrain.ops.elementwise import add_scaled, divide
 from mpitrain.outer.rounds import Rounds
 from mpitrain.runs import format_1
+from mpitrain.training.memory import is_built_in
 from mpitrain.weights import Weights
 
 
@@ -40,6 +42,8 @@ def build_model(
 
 
 class Learner:
+    """Whoever changes the parameters between two steps must then call their `refresh_weights`."""
+
     def __init__(
         self, job: Job, data: Dataset, ops: Ops, world: World, weights: Weights | None = None
     ) -> None:
@@ -50,6 +54,8 @@ class Learner:
         self.read_on_from({"steps": 0, "examples": 0}, 0)
         self.optimizer = job.inner.build(self.model.parameters)
         self.loss = ops.zeros(1)
+        # Our optimizers write the weights with the values. A user's code may change either alone.
+        self._keeps_weights = is_built_in(job.model) and type(self.optimizer) in OPTIMIZERS.values()
 
         # A recorded step always reads the same memory, so each batch is copied there.
         example = self._draw(0)
@@ -93,8 +99,15 @@ class Learner:
 
         # Land the mean that was travelling if it is due, and send the next if the round ends.
         if rounds:
-            rounds.step(rate)
+            self.step_rounds(rounds, rate)
         return rate
+
+    def step_rounds(self, rounds: Rounds, rate: float) -> None:
+        turn = rounds.next_turn
+        rounds.step(rate)
+        if turn.writes and self._keeps_weights:
+            for span in turn.spans or [(0, self.model.params.size)]:
+                self.model.parameters.refresh_weights(*span)
 
     def reset(self) -> None:
         """Go to where training starts."""
@@ -102,6 +115,7 @@ class Learner:
             self.model.initialize(self.job.seed)
         if self.weights:
             self.weights.load_into(self.model)
+        self.model.parameters.refresh_weights()
         self.optimizer.reset()
 
     def position(self, step: int) -> dict[str, int]:
@@ -159,8 +173,9 @@ class Learner:
 
     def _recorded(self, *parts: Callable[[], None]) -> Callable[[], None]:
         def work() -> None:
-            for part in parts:
-                part()
+            with self.model.parameters.with_fresh_weights(self._keeps_weights):
+                for part in parts:
+                    part()
 
         only_ops = self.model.uses_only_ops and self.optimizer.uses_only_ops
         return self.ops.capture(work) if only_ops else work

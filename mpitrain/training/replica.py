@@ -37,11 +37,11 @@ class Replica:
                 traffic=self.traffic,
                 config=outer,
             )
-            return
-        # A user's own model need not start alike on every rank.
-        for array in (model.params, model.buffers):
-            merge.copy_first_rank(array, world)
-        if island.size < world.size:
+        else:  # a user's own model need not start alike on every rank
+            for array in (model.params, model.buffers):
+                merge.copy_first_rank(array, world)
+        model.parameters.refresh_weights()
+        if not outer.has_rounds and island.size < world.size:
             self._averagers["sync"] = Reducer(
                 model.grads,
                 world,
@@ -59,7 +59,7 @@ class Replica:
         else:
             rate = job.inner.rate(self.steps, job.train.steps)
             if self.rounds:
-                self.rounds.step(rate)
+                self.learner.step_rounds(self.rounds, rate)
         self.steps += 1
         return rate
 
@@ -101,6 +101,7 @@ class Replica:
             self.rounds.rebase()
             if before.label("kind") == self.outer.label("kind"):
                 self.rounds.load_momentum(outer, before.fragments or 1)
+        self.learner.model.parameters.refresh_weights()
 
     def diagnostics(self) -> dict[str, Array]:
         return self.rounds.diagnostics() if self.rounds else {}

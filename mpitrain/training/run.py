@@ -155,6 +155,7 @@ class Run:
         yield
         for values, array in zip(own, arrays, strict=True):
             self._learner.ops.upload(values, array)
+        model.parameters.refresh_weights()
 
     def _validate(self) -> dict[str, float]:
         """Empty if a request to stop cut it short."""

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
+import math
 import os
 import sys
 from pathlib import Path
@@ -78,6 +80,23 @@ def gpu(backend):
     device, _ = ops.choose("cuda")
     yield device
     device.synchronize()
+
+
+@pytest.fixture(params=[True, False], ids=["fused", "apart"])
+def epilogues_win(request, monkeypatch):
+    """Every product is timed afresh, and the last rival wins or the first. Ask after the GPU."""
+    from mpitrain.ops.cuda import blas
+
+    device, time, turns = ops.choose("cuda")[0], blas.Blas.time, itertools.count()
+
+    def rigged(self, work):
+        failed = time(self, work) == math.inf
+        return math.inf if failed else next(turns) * (-1 if request.param else 1)
+
+    monkeypatch.setattr(blas, "TUNED_FROM", 0)
+    monkeypatch.setattr(blas.Blas, "time", rigged)
+    monkeypatch.setattr(device._blas(), "_tuned", {})
+    return request.param
 
 
 @pytest.fixture

@@ -65,6 +65,19 @@ def test_arguments_may_be_one_array(gpu):
     assert_equals_python(gpu, difference.__wrapped__, x, normal(70, seed=1), x, 2)
 
 
+@elementwise
+def double(x, also):
+    for i in prange(x.size):
+        x[i] += x[i]
+        if also is not None:
+            also[i] = x[i]
+
+
+def test_an_array_may_be_left_out(gpu):
+    for also in (None, normal(70, seed=1)):
+        assert_equals_python(gpu, double.__wrapped__, normal(70), also)
+
+
 def test_arrays_at_odd_addresses(gpu):
     assert_equals_python(gpu, add_scaled.__wrapped__, normal(70), normal(70, seed=1), 2, offset=1)
 

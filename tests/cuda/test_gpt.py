@@ -9,7 +9,7 @@ from mpitrain.data import Batch
 from mpitrain.inner import OPTIMIZERS, InnerConfig
 from mpitrain.models import gpt
 from mpitrain.models.gpt import GPT, GPTConfig
-from tests.cuda.arrays import normal, to_gpu
+from tests.cuda.arrays import BF16, normal, to_gpu
 from tests.text.gpts import UNUSUAL_LLAMA
 
 SMALL = {"layers": 1, "heads": 2, "width": 32, "context": 16}
@@ -59,6 +59,10 @@ def assert_matches_torch(gpu, **keys):
 )
 def test_loss_and_gradients(gpu, keys):
     assert_matches_torch(gpu, **keys)
+
+
+def test_loss_and_gradients_whichever_way_gelu_is_quicker(gpu, epilogues_win):
+    assert_matches_torch(gpu, **SMALL | {"style": "gpt2", "layers": 2, "recompute": True})
 
 
 @pytest.mark.slow
@@ -111,6 +115,8 @@ def test_optimizers_on_the_same_gradients(gpu, kind):
         moved = value - to_gpu(gpu, start[name].float().numpy())
         allowed = 0.05 if kind == "muon" else 1e-3  # Muon iterates in bfloat16
         assert error(gpu, moved, reference.named()[name] - start[name]) < allowed, name
+    rounded = gpu.to_host(model.params).astype(BF16).astype(np.float32)
+    np.testing.assert_array_equal(gpu.to_host(model.parameters.weights), rounded)
 
 
 @pytest.mark.parametrize("style", ["gpt2", "modern"])

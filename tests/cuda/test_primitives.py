@@ -45,6 +45,22 @@ def test_sum_rows(gpu, rows, columns):
     compare(gpu, "sum_rows", halves(rows, columns), unwritten(columns, dtype=F32))
 
 
+@pytest.mark.parametrize("count", [2, 7])
+def test_late_column_sums_keep_apart_though_their_input_is_reused(gpu, monkeypatch, count):
+    monkeypatch.setattr("mpitrain.ops.cuda.columns.MOST_JOINS", 5)
+
+    def sum_each(device, *arrays):
+        scratch = device.activations(600 * 70)
+        with device.late_column_sums():
+            for x, out in zip(arrays[:count], arrays[count:], strict=True):
+                device.cast(x.reshape(-1), scratch[: x.size])
+                device.sum_rows(scratch[: x.size].reshape(x.shape), out)
+
+    widths = [70, 70, 8, 33, 70, 70, 8][:count]
+    inputs = [halves(600, width, seed=n) for n, width in enumerate(widths)]
+    compare(gpu, sum_each, *inputs, *(unwritten(width, dtype=F32) for width in widths))
+
+
 @pytest.mark.parametrize("dtype", [F32, np.float64])
 @pytest.mark.parametrize("size", [0, 1, 4096, 30_001])
 def test_sum_squares(gpu, size, dtype):
@@ -101,6 +117,34 @@ def test_activations(gpu, kind, columns):
     compare(gpu, "activate_grad", kind, x, halves(*x.shape, seed=1), **loosely)
     arguments = halves(300, columns), halves(300, columns, seed=1), normal(columns)
     compare(gpu, "activate_grad", kind, *arguments, **loosely)
+
+
+@pytest.mark.parametrize("kind, hidden", [("gelu", 64), ("gelu", 7), ("relu2", 64)])
+def test_products_with_their_activations(gpu, epilogues_win, kind, hidden):
+    loosely = {"tolerance": 4 * ROUNDING}
+    for seed in range(2):  # the second time, at other addresses
+        x, weight = halves(45, 24, seed=seed), halves(hidden, 24, scale=0.3)
+        outputs = unwritten(45, hidden), unwritten(45, hidden)
+        compare(gpu, "linear_activate", kind, x, weight, halves(hidden), *outputs, **loosely)
+        weight, before = halves(24, hidden), halves(45, hidden, seed=seed + 2, scale=2)
+        outputs = unwritten(45, hidden), unwritten(hidden, dtype=F32)
+        compare(gpu, "matmul_activate_grad", kind, x, weight, before, *outputs, **loosely)
+
+
+@pytest.mark.parametrize("hindrance", [None, "deterministic", "is_shared"])
+def test_gelu_is_fused_only_if_a_fair_timing_says_so(
+    emulated, epilogues_win, monkeypatch, hindrance
+):
+    if hindrance:
+        monkeypatch.setattr(emulated.device, hindrance, True)
+    x, weight, bias, before, out = (
+        to_gpu(emulated, halves(*shape)) for shape in [(5, 8), (16, 8), (16,), (5, 16), (5, 16)]
+    )
+    emulated.linear_activate("gelu", x, weight, bias, before, out)
+    passes = []
+    monkeypatch.setattr(emulated, "activate", lambda *arguments: passes.append(arguments))
+    emulated.linear_activate("gelu", x, weight, bias, before, out)
+    assert len(passes) == (0 if epilogues_win and not hindrance else 1)
 
 
 @pytest.mark.parametrize("columns", [64, 7])

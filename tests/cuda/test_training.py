@@ -27,6 +27,25 @@ assert main(sys.argv[1:]) == 0
 during = seen[-1] - seen[0]
 print(f"{during['graph launches']} graphs, {during['waits']} waits")
 """
+# Checks, as each step begins, the copy of the parameters that it will multiply by.
+CHECK_WEIGHTS = """
+import sys
+import numpy as np
+from mpitrain.cli import main
+from mpitrain.training.learner import Learner
+
+checked, step = [], Learner.step
+
+def checking(learner, *arguments):
+    ops, parameters = learner.ops, learner.model.parameters
+    rounded = ops.to_host(parameters.values).astype(ops.dtype).astype(np.float32)
+    checked.append(np.array_equal(ops.to_host(parameters.weights), rounded))
+    return step(learner, *arguments)
+
+Learner.step = checking
+assert main(sys.argv[1:]) == 0
+assert len(checked) > 3 and all(checked), checked
+"""
 
 
 def test_rounds_in_a_users_own_loop(backend, mpi):
@@ -46,6 +65,24 @@ def test_a_deterministic_run_resumes_bit_for_bit(backend, mpi, tiny):
     shutil.rmtree(max((out / "checkpoints").iterdir()))
     assert "resuming from step 14" in mpi.mpitrain(2, *command, env=backend.env).stderr
     assert summary(out)["params_sha256"] == unbroken["params_sha256"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("outer.period=4", "outer.fragments=2", "outer.speeds=[1, 0.5]", "inner.kind=muon"),
+        pytest.param(("outer.kind=sync", "inner.kind=sgd"), marks=pytest.mark.slow),
+        pytest.param(("outer.kind=diloco", "outer.period=3"), marks=pytest.mark.slow),
+    ],
+)
+def test_no_step_reads_stale_weights(backend, mpi, tiny, keys):
+    keys += ("train.steps=14", "train.validate_every=5", "data.validation_tokens=64")
+    out = tiny.parent / "run"
+    command = ("train", tiny, "--out", out, *sets(*ON_GPU, *keys, "checkpoint.every_steps=9"))
+    mpi.python(2, "-c", CHECK_WEIGHTS, *command, env=backend.env)
+    (out / "summary.json").unlink()
+    shutil.rmtree(max((out / "checkpoints").iterdir()))
+    assert "from step 9" in mpi.python(2, "-c", CHECK_WEIGHTS, *command, env=backend.env).stderr
 
 
 @pytest.mark.slow

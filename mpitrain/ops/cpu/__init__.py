@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,8 @@ class CpuOps(Ops):
 
     def run_elementwise(self, function: FunctionType, arguments: Sequence[Any]) -> None:
         real = arguments[0].dtype.type
-        _kernel(function)(*[a if isinstance(a, np.ndarray) else real(a) for a in arguments])
+        kept = np.ndarray, NoneType
+        _kernel(function)(*[a if isinstance(a, kept) else real(a) for a in arguments])
 
     def matmul(
         self,

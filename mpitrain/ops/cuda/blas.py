@@ -3,6 +3,9 @@
 cuBLAS is column-major, so it is asked for the transpose: outᵀ = bᵀ aᵀ.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import cupy
@@ -11,6 +14,7 @@ from nvmath.bindings import cublas, cublasLt
 
 from mpitrain.ops.base import Array
 from mpitrain.ops.cuda.device import Device
+from mpitrain.ops.cuda.graphs import Replay
 from mpitrain.ops.cuda.source import WIDEST_BYTES
 
 # What NVIDIA advises for Hopper.
@@ -21,6 +25,21 @@ CANDIDATES, TIMED_RUNS = 8, 6
 
 _FLOAT32, _BFLOAT16 = 0, 14  # cudaDataType
 _IN_FLOAT32 = cublas.ComputeType.COMPUTE_32F
+
+Work = Callable[[], None]
+
+
+class Epilogue(NamedTuple):
+    """What cuBLASLt does to a product as it writes it, by cuBLASLt's name. All is bfloat16."""
+
+    name: str = "DEFAULT"
+    bias: Array = None  # or where its gradient goes
+    before: Array = None  # GELU's input
+
+    @property
+    def pointers(self) -> dict[str, int]:
+        arrays = {"BIAS_POINTER": self.bias, "EPILOGUE_AUX_POINTER": self.before}
+        return {name: each.data.ptr for name, each in arrays.items() if each is not None}
 
 
 class Product(NamedTuple):
@@ -33,6 +52,7 @@ class Product(NamedTuple):
     transpose_b: bool = False
     alpha: float = 1.0
     beta: float = 0.0
+    epilogue: Epilogue = Epilogue()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -45,9 +65,14 @@ class Product(NamedTuple):
         return self.b, self.a, self.out
 
     @property
+    def is_large(self) -> bool:
+        return math.prod(self.sizes) >= TUNED_FROM
+
+    @property
     def is_aligned(self) -> bool:
-        starts = [(each.data.ptr, each.shape[-1] * each.itemsize) for each in self.arrays]
-        return not any(address % WIDEST_BYTES or row % WIDEST_BYTES for address, row in starts)
+        rows = [each.shape[-1] * each.itemsize for each in self.arrays]
+        starts = [*(each.data.ptr for each in self.arrays), *self.epilogue.pointers.values()]
+        return not any(each % WIDEST_BYTES for each in rows + starts)
 
 
 def _type(array: Array) -> int:
@@ -71,10 +96,8 @@ class Blas:
     def multiply(self, product: Product) -> None:
         if not all(each.flags.c_contiguous for each in product.arrays):
             raise ValueError("matmul takes contiguous arrays: for x.T, give transpose_a or _b")
-        m, n, k = product.sizes
-        if tuned := (m * n * k >= TUNED_FROM and self._tune(product, None)):
-            tuned.run(product, None)
-            return
+        if tuned := product.is_large and self.tune(product):
+            return tuned.run(product)
         factors = np.array([product.alpha, product.beta], np.float32)
         stacked = product.out.ndim == 3
         a, b, c = (
@@ -83,19 +106,22 @@ class Blas:
         )
         gemm = cublas.gemm_strided_batched_ex if stacked else cublas.gemm_ex
         gemm(
-            self._handle, int(product.transpose_b), int(product.transpose_a), m, n, k,
+            self._handle, int(product.transpose_b), int(product.transpose_a), *product.sizes,
             factors.ctypes.data, *a, *b, factors[1:].ctypes.data, *c,
             *([len(product.out)] if stacked else []), _IN_FLOAT32, cublas.GemmAlgo.DEFAULT,
         )  # fmt: skip
 
-    def multiply_and_add(self, product: Product, bias: Array) -> bool:
-        """Add a bfloat16 `bias` to each row in the same pass, or do nothing and say so."""
-        tuned = None if bias.data.ptr % WIDEST_BYTES else self._tune(product, bias)
-        if tuned:
-            tuned.run(product, bias)
-        return tuned is not None
+    def tune_if_quicker(self, fused: Product, apart: Work) -> "TunedProduct | None":
+        """`tune`, if that beats `apart`, which must be safe to repeat.
 
-    def _tune(self, product: Product, bias: Array | None) -> "TunedProduct | None":
+        Only on some GPUs does cuBLASLt apply GELU as it writes. On others it takes a slow pass.
+        """
+        tuned = self.tune(fused) if self.is_worth_timing(fused) else None
+        if tuned and tuned.is_quicker is None and not self.stream.is_capturing():
+            tuned.is_quicker = self.time(apart) > self.time(partial(tuned.run, fused))
+        return tuned if tuned and tuned.is_quicker else None
+
+    def tune(self, product: Product) -> "TunedProduct | None":
         """How cuBLASLt would do this product, if it can.
 
         Stacks are left out. They are an optimizer's, and ranks that must stay identical could
@@ -104,10 +130,34 @@ class Blas:
         if product.out.ndim != 2 or not product.is_aligned:
             return None
         layout = (product.sizes, product.transpose_a, product.transpose_b, _type(product.out))
-        key = (*layout, bias is None, self.device.deterministic)
+        key = (*layout, product.epilogue.name, self.device.deterministic)
         if key not in self._tuned:
-            self._tuned[key] = TunedProduct(self, product, bias)
+            self._tuned[key] = TunedProduct(self, product)
         return self._tuned[key] if self._tuned[key].exists else None
+
+    def is_worth_timing(self, product: Product) -> bool:
+        # On a shared GPU a timing would show mostly what the other ranks were doing.
+        is_fair = not (self.device.deterministic or self.device.is_shared)
+        return is_fair and product.is_large and self.stream.ptr != 0
+
+    def time(self, work: Work) -> float:
+        """As a graph, like the step: else a small product would show mostly Python's time."""
+
+        def repeat() -> None:
+            for _ in range(TIMED_RUNS):
+                work()
+
+        replay = Replay(self.device, repeat)
+        try:
+            replay()  # which loads the kernels
+        except cublasLt.cuBLASLtError:
+            return np.inf
+        replay()
+        start = self.stream.record()
+        replay()
+        stop = self.stream.record()
+        stop.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, stop))
 
 
 def _set(setter: Any, owner: int, attribute: int, value: int, dtype: type) -> None:
@@ -116,35 +166,37 @@ def _set(setter: Any, owner: int, attribute: int, value: int, dtype: type) -> No
 
 
 class TunedProduct:
-    """A cuBLASLt product of one shape, which can add a bias as it writes its result."""
+    """A cuBLASLt product of one shape and epilogue."""
 
-    def __init__(self, blas: Blas, product: Product, bias: Array | None) -> None:
-        self._blas, (m, n, k) = blas, product.sizes
+    def __init__(self, blas: Blas, product: Product) -> None:
+        self._blas = blas
         self._operation = cublasLt.matmul_desc_create(_IN_FLOAT32, _FLOAT32)
         self._describe("TRANSA", product.transpose_b, np.int32)
         self._describe("TRANSB", product.transpose_a, np.int32)
-        if bias is not None:
-            self._describe("EPILOGUE", cublasLt.Epilogue.BIAS, np.uint32)
-            # Other biases will follow, so promise no more than their alignment.
-            self._describe("BIAS_POINTER", bias.data.ptr | WIDEST_BYTES, np.uintp)
+        self._describe("EPILOGUE", cublasLt.Epilogue[product.epilogue.name], np.uint32)
+        if product.epilogue.before is not None:
+            self._describe("EPILOGUE_AUX_LD", product.out.shape[1], np.int64)
+        for name, address in product.epilogue.pointers.items():
+            # Other arrays will follow, so promise no more than their alignment.
+            self._describe(name, address | WIDEST_BYTES, np.uintp)
         self._layouts = [
             cublasLt.matrix_layout_create(_type(each), each.shape[1], len(each), each.shape[1])
             for each in product.arrays
         ]
         self._algorithms, self._choice = self._candidates(), 0
         self.exists = len(self._algorithms) > 0
-        # On a shared GPU a timing would show mostly what the other ranks were doing.
-        device = blas.device
-        may_time = not (device.deterministic or device.is_shared or blas.stream.is_capturing())
-        if may_time and len(self._algorithms) > 1 and m * n * k >= TUNED_FROM:
+        # Whether it beats a plain product with a pass after it, once that has been timed.
+        self.is_quicker: bool | None = None
+        may_time = blas.is_worth_timing(product) and not blas.stream.is_capturing()
+        if may_time and len(self._algorithms) > 1:
             if product.beta:  # the result holds something, which the timed runs must not touch
-                product = product._replace(out=device.zeros(product.out.shape, product.out.dtype))
-            choices = range(len(self._algorithms))
-            self._choice = min(choices, key=lambda choice: self._time(product, bias, choice))
+                spare = blas.device.zeros(product.out.shape, product.out.dtype)
+                product = product._replace(out=spare)
+            self._choice = min(range(len(self._algorithms)), key=partial(self._time, product))
 
-    def run(self, product: Product, bias: Array | None) -> None:
-        if bias is not None:
-            self._describe("BIAS_POINTER", bias.data.ptr, np.uintp)
+    def run(self, product: Product) -> None:
+        for name, address in product.epilogue.pointers.items():
+            self._describe(name, address, np.uintp)
         factors = np.array([product.alpha, product.beta], np.float32)
         a, b, c = zip([each.data.ptr for each in product.arrays], self._layouts, strict=True)
         cublasLt.matmul(
@@ -176,15 +228,6 @@ class TunedProduct:
         cublasLt.matmul_preference_destroy(wishes)
         return records[: count[0]]
 
-    def _time(self, product: Product, bias: Array | None, choice: int) -> float:
-        self._choice, stream = choice, self._blas.stream
-        try:
-            self.run(product, bias)  # which loads the kernel
-        except cublasLt.cuBLASLtError:
-            return np.inf
-        start = stream.record()
-        for _ in range(TIMED_RUNS):
-            self.run(product, bias)
-        stop = stream.record()
-        stop.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, stop))
+    def _time(self, product: Product, choice: int) -> float:
+        self._choice = choice
+        return self._blas.time(partial(self.run, product))

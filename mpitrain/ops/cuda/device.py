@@ -59,7 +59,10 @@ class Device:
 
 
 class Kernel:
-    """Takes contiguous arrays, None for a null pointer, int for i64 and float for float."""
+    """Takes contiguous arrays, None for a null pointer, int for i64 and float for float.
+
+    A NumPy array of one record is a struct.
+    """
 
     def __init__(self, device: Device, text: str, function: str) -> None:
         self._device, self._name = device, (text, function)

@@ -5,7 +5,7 @@ from typing import Any
 from mpitrain.ops.base import NORM_EPSILON, Array
 from mpitrain.ops.cuda.convolution import DnnConvolution, Graphs
 from mpitrain.ops.cuda.device import Kernel
-from mpitrain.ops.cuda.reductions import MOST_BLOCKS, join_rows
+from mpitrain.ops.cuda.reductions import MOST_BLOCKS
 from mpitrain.ops.cuda.runtime import Runtime
 from mpitrain.ops.cuda.source import lanes, pack, runs
 from mpitrain.ops.images import RUNNING_SHARE, Convolution, ImageOps, Images
@@ -19,7 +19,7 @@ class _Launcher:
     def __init__(self, ops: Runtime, x: Array, *others: Array | None) -> None:
         self.rows, self.channels = x.shape
         self._device, self._type, self._pack = ops.device, x.dtype, pack(self.channels, x, *others)
-        packs = self.channels // self._pack
+        self._sums, packs = ops.column_sums, self.channels // self._pack
         self._block = (lanes(packs), min(_MOST_THREADS_DOWN, _THREADS // lanes(packs)))
         across = runs(packs, self._block[0])
         down = min(MOST_BLOCKS // across, runs(self.rows, _ROWS_A_THREAD * self._block[1]))
@@ -38,9 +38,8 @@ class _Launcher:
         self.kernel(name).over(size // self._pack, *arguments, size)
 
     def sum_into(self, first: Array, second: Array, name: str, *arguments: Any) -> None:
-        partials = self._device.scratch("column sums", self._grid[1], 2 * self.channels)
-        self.down_rows(name, *arguments, partials)
-        join_rows(self._device, partials, first, second)
+        with self._sums.joined(self._grid[1], first, second) as partials:
+            self.down_rows(name, *arguments, partials)
 
 
 class CudaImageOps(ImageOps):

@@ -1,5 +1,7 @@
 """A GPU's maths: which library or kernel does each primitive, and on how many threads."""
 
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -7,6 +9,7 @@ import numpy as np
 
 from mpitrain.ops.base import IGNORED, NORM_EPSILON, Activation, Array, Attention, HeadNorm, Heads
 from mpitrain.ops.cuda import reductions
+from mpitrain.ops.cuda.columns import COLUMN_BLOCK, column_grid
 from mpitrain.ops.cuda.runtime import Runtime
 from mpitrain.ops.cuda.source import lanes, pack, runs
 from mpitrain.ops.images import ImageOps
@@ -69,12 +72,15 @@ class CudaOps(Runtime):
         self._blas().multiply(Product(a, b, out, transpose_a, transpose_b, alpha, beta))
 
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-        from mpitrain.ops.cuda.blas import Product
+        from mpitrain.ops.cuda.blas import Epilogue, Product
 
         product = Product(x, weight, out, transpose_b=True)
         if bias is None:
-            self._blas().multiply(product)
-        elif not self._blas().multiply_and_add(product, bias := self._narrow(bias)):
+            return self._blas().multiply(product)
+        biased = product._replace(epilogue=Epilogue("BIAS", bias := self._narrow(bias)))
+        if tuned := self._blas().tune(biased):
+            tuned.run(biased)
+        else:
             self._blas().multiply(product)
             count = pack(bias.size, out, bias)
             kernel = self.device.kernel("matrices.add_bias", COLUMNS=bias.size, PACK=count)
@@ -87,7 +93,10 @@ class CudaOps(Runtime):
         return narrow
 
     def sum_rows(self, x: Array, out: Array) -> None:
-        reductions.sum_rows(self.device, x, out)
+        self.column_sums.sum_rows(x, out)
+
+    def late_column_sums(self) -> AbstractContextManager[None]:
+        return self.column_sums.joining(late=True)
 
     def total(self, x: Array, out: Array, scale: float = 1.0) -> None:
         reductions.total(self.device, x, out, scale)
@@ -120,7 +129,7 @@ class CudaOps(Runtime):
         if self.device.deterministic:
             owners = self.device.scratch("owners", len(dtable), dtype=np.int32)
             kernel("embedding.choose_owners", **shape).over(rows, tokens, owners, rows)
-            grid, block = (rows, runs(width // count, WARP)), reductions.COLUMN_BLOCK
+            grid, block = (rows, runs(width // count, WARP)), COLUMN_BLOCK
             kernel("embedding.add_in_order", **shape)(grid, block, tokens, owners, dx, dtable, rows)
         else:
             kernel("embedding.add_in_any_order", **shape).over(dx.size, tokens, dx, dtable, rows)
@@ -170,12 +179,11 @@ class CudaOps(Runtime):
         teams = _NORM_THREADS // shape["TEAM"]
         blocks = min(runs(len(dout), teams), 2 * self.device.processors)
         sums = [dgain] if dbias is None and dbranch_bias is None else [dgain, dbias, dbranch_bias]
-        partials = self.device.scratch("column sums", blocks, len(sums) * gain.size)
-        self.device.kernel("norm.norm_grad", **shape, CENTRE=int(centre), SUMS=len(sums))(
-            blocks, (shape["TEAM"], teams),
-            dout, total, gain, stats, dtotal, partials, len(dout), int(accumulate),
-        )  # fmt: skip
-        reductions.join_rows(self.device, partials, *sums)
+        with self.column_sums.joined(blocks, *sums) as partials:
+            self.device.kernel("norm.norm_grad", **shape, CENTRE=int(centre), SUMS=len(sums))(
+                blocks, (shape["TEAM"], teams),
+                dout, total, gain, stats, dtotal, partials, len(dout), int(accumulate),
+            )  # fmt: skip
 
     def activate(self, kind: Activation, x: Array, out: Array) -> None:
         self._activation("activate", kind, x, out)
@@ -187,13 +195,56 @@ class CudaOps(Runtime):
             self._activation("activate_grad", kind, x, dout)
             return
         count = pack(dbias.size, x, dout)
-        grid = reductions.column_grid(len(x), dbias.size // count)
-        partials = self.device.scratch("column sums", grid[1], dbias.size)
+        grid = column_grid(len(x), dbias.size // count)
         kernel = self.device.kernel(
             "activation.activate_grad_and_sum", KIND=kind.title(), PACK=count
         )
-        kernel(grid, reductions.COLUMN_BLOCK, x, dout, partials, *x.shape)
-        reductions.join_rows(self.device, partials, dbias)
+        with self.column_sums.joined(grid[1], dbias) as partials:
+            kernel(grid, COLUMN_BLOCK, x, dout, partials, *x.shape)
+
+    def linear_activate(
+        self,
+        kind: Activation,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        before: Array,
+        out: Array,
+    ) -> None:
+        from mpitrain.ops.cuda.blas import Epilogue, Product
+
+        apart = partial(super().linear_activate, kind, x, weight, bias, before, out)
+        if kind != "gelu" or bias is None:
+            return apart()
+        gelu = Epilogue("GELU_AUX_BIAS", self._narrow(bias), before)
+        fused = Product(x, weight, out, transpose_b=True, epilogue=gelu)
+        if not (tuned := self._blas().tune_if_quicker(fused, apart)):
+            return apart()
+        tuned.run(fused)
+
+    def matmul_activate_grad(
+        self,
+        kind: Activation,
+        dout: Array,
+        weight: Array,
+        before: Array,
+        dbefore: Array,
+        dbias: Array | None,
+    ) -> None:
+        from mpitrain.ops.cuda.blas import Epilogue, Product
+
+        apart = partial(super().matmul_activate_grad, kind, dout, weight, before, dbefore, dbias)
+        if kind != "gelu" or dbias is None:
+            return apart()
+        # cuBLASLt gives the sums the type of the product.
+        sums = self.device.scratch("bias", dbias.size, dtype=self.dtype)
+        fused = Product(dout, weight, dbefore, epilogue=Epilogue("DGELU_BGRAD", sums, before))
+        with self.column_sums.joining(late=False):  # so that a timed run leaves nothing waiting
+            tuned = self._blas().tune_if_quicker(fused, apart)
+        if not tuned:
+            return apart()
+        tuned.run(fused)
+        self.cast(sums, dbias)
 
     def _activation(self, name: str, kind: Activation, x: Array, other: Array) -> None:
         count = pack(x.size, x, other)

@@ -8,43 +8,6 @@ from mpitrain.ops.cuda.source import WIDEST_BYTES, pack, runs
 
 # Enough blocks to fill any GPU. Were it taken from the GPU, unlike ones would round differently.
 MOST_BLOCKS = 1024
-# A block that sums columns: packs across, and rows at a time.
-COLUMN_BLOCK = (32, 16)
-# One stage is the quicker up to this many rows.
-_FEW_ROWS = 512
-
-
-def sum_rows(device: Device, x: Array, out: Array) -> None:
-    rows, columns = x.shape
-    count = pack(columns, x, out)
-    kernel = device.kernel("columns.sum_rows", T=x.dtype, PACK=count)
-    across, parts = column_grid(rows, columns // count)
-    if rows <= _FEW_ROWS or parts == 1:
-        kernel(across, COLUMN_BLOCK, x, out, None, None, rows, columns, columns)
-    else:
-        partials = device.scratch("column sums", parts, columns)
-        kernel((across, parts), COLUMN_BLOCK, x, partials, None, None, rows, columns, columns)
-        join_rows(device, partials, out)
-
-
-def column_grid(rows: int, packs: int) -> tuple[int, int]:
-    """Blocks across a matrix whose rows have `packs`, and blocks down it."""
-    across = runs(packs, COLUMN_BLOCK[0])
-    return across, max(1, min(MOST_BLOCKS // across, runs(rows, 8 * COLUMN_BLOCK[1])))
-
-
-def join_rows(
-    device: Device,
-    partials: Array,
-    out: Array,
-    second: Array | None = None,
-    third: Array | None = None,
-) -> None:
-    """Sum a few float32 rows, whose columns are those of up to three equally long results."""
-    rows, columns = partials.shape
-    kernel = device.kernel("columns.sum_rows", T=partials.dtype, PACK=1)
-    across = runs(columns, COLUMN_BLOCK[0])
-    kernel(across, COLUMN_BLOCK, partials, out, second, third, rows, columns, out.size)
 
 
 def total(device: Device, x: Array, out: Array, scale: float) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mpitrain.ops.base import Array, Mirror, Ops
+from mpitrain.ops.cuda.columns import ColumnSums
 from mpitrain.ops.cuda.device import Device, Kernel, is_done
 from mpitrain.ops.cuda.graphs import Replay
 from mpitrain.ops.cuda.source import WIDEST_BYTES, c_type, pack, runs
 from mpitrain.ops.cuda.transfers import PinnedMirror, Uploads
-from mpitrain.ops.cuda.translate import KERNEL_NAME, Operand, parse, translate
+from mpitrain.ops.cuda.translate import ABSENT, KERNEL_NAME, Operand, parse, translate
 from mpitrain.ops.elementwise import elementwise, prange
 
 _c_type = functools.cache(c_type)
@@ -33,6 +34,7 @@ class Runtime(Ops):
 
     def __init__(self, device_id: int) -> None:
         self.device = Device(device_id)
+        self.column_sums = ColumnSums(self.device)
         self.description = f"GPU {device_id} ({self.device.name})"
 
     @functools.cached_property
@@ -88,11 +90,14 @@ class Runtime(Ops):
                 operands.append(Operand(_c_type(each.dtype), same_as, each.size >= size))
                 values += [each, each.size]
                 spanning += [each] * (each.size >= size)
+            elif each is None:
+                operands.append(Operand(ABSENT, position, False))
+                values += [None, 0]
             else:
                 operands.append(None)
                 values.append(real(each))
         if size:
-            most = WIDEST_BYTES // min(each.itemsize for each in spanning)
+            most = WIDEST_BYTES // max(each.itemsize for each in spanning)
             count = pack(most, *spanning, most=most)
             text = translate(function, tuple(operands), count)
             Kernel(self.device, text, KERNEL_NAME).over(runs(size, count), *values)

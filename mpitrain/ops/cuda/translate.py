@@ -55,6 +55,10 @@ class Operand(NamedTuple):
     spans_loop: bool
 
 
+# The type of an optional array that was left out.
+ABSENT = "void"
+
+
 class Loop:
     """A function's parts: assignments, then `for index in prange(array.size): body`."""
 
@@ -138,6 +142,9 @@ class _Writer:
                 return f"{self.expression(target)} = {self.expression(value)};"
             case ast.AugAssign(target, operator, value):
                 return self.statement(ast.Assign([target], ast.BinOp(target, operator, value)))
+            case ast.If(ast.Compare(ast.Name(name), [ast.IsNot()], [ast.Constant(None)]), body, []):
+                is_absent = (operand := self.operands.get(name)) and operand.c_type == ABSENT
+                return "" if is_absent else " ".join(map(self.statement, body))
         raise self.loop.refusal(node)
 
     def expression(self, node: ast.expr) -> str:

@@ -1,5 +1,5 @@
 // Put before every kernel file. It includes no CUDA header, so a file compiles in a blink.
-// A kernel's parameters are pointers, i64 for whole numbers and float for the others.
+// A kernel's parameters are pointers, structs, i64 for whole numbers and float for the others.
 
 typedef long long i64;
 

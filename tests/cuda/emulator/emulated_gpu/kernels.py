@@ -118,6 +118,10 @@ class RawKernel:
                 c_type,
             )
             return np.array(value.data.ptr, np.uintp)
+        if isinstance(value, np.ndarray):  # a struct, which CuPy passes by value
+            assert value.size == 1 and value.nbytes <= 4096 and value.dtype.names, self.name
+            assert not c_type.endswith("*") and c_type not in _NUMBERS.values(), self.name
+            return value.copy()
         is_address = type(value) is np.uintp and c_type.endswith("*")
         assert is_address or _NUMBERS.get(type(value)) == c_type, (self.name, value, c_type)
         return np.array(value)

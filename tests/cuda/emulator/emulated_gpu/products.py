@@ -16,8 +16,8 @@ def matrices(address, kind, rows, columns, leading, count=1, stride=0):
     return memory.view(address, TYPES[kind], (count, rows, columns), (stride, 1, leading))
 
 
-def queue(stream, alpha, a, transpose_a, b, transpose_b, beta, c, bias=None):
-    """C = alpha op(A) op(B) + beta C + bias. The factors are read from the host at once."""
+def queue(stream, alpha, a, transpose_a, b, transpose_b, beta, c, epilogue=None):
+    """C = epilogue(alpha op(A) op(B) + beta C). The factors are read from the host at once."""
     alpha, beta = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
     assert a.dtype == b.dtype and c.dtype in (a.dtype, np.float32)
     assert not (np.may_share_memory(a, c) or np.may_share_memory(b, c))
@@ -29,6 +29,6 @@ def queue(stream, alpha, a, transpose_a, b, transpose_b, beta, c, bias=None):
         result = alpha * (a.astype(np.float32) @ b.astype(np.float32))
         if beta:
             result += beta * c.astype(np.float32)
-        c[...] = result if bias is None else result + bias.astype(np.float32)
+        c[...] = epilogue(result) if epilogue else result
 
     streams.by_address[stream].submit(run)

@@ -1,6 +1,7 @@
 // Lets a C++ compiler read the kernels. threads.cpp runs them.
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another

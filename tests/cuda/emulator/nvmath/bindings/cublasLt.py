@@ -6,9 +6,11 @@ from enum import IntEnum
 import numpy as np
 from emulated_gpu import products
 
-Epilogue = IntEnum("Epilogue", {"DEFAULT": 1, "BIAS": 4})
+Epilogue = IntEnum("Epilogue", {"DEFAULT": 1, "BIAS": 4, "GELU_AUX_BIAS": 164, "DGELU_BGRAD": 208})
 MatmulDescAttribute = IntEnum(
-    "MatmulDescAttribute", {"TRANSA": 3, "TRANSB": 4, "EPILOGUE": 7, "BIAS_POINTER": 8}
+    "MatmulDescAttribute",
+    {"TRANSA": 3, "TRANSB": 4, "EPILOGUE": 7, "BIAS_POINTER": 8}
+    | {"EPILOGUE_AUX_POINTER": 11, "EPILOGUE_AUX_LD": 12},
 )
 MatmulPreferenceAttribute = IntEnum(
     "MatmulPreferenceAttribute",
@@ -23,7 +25,7 @@ matmul_heuristic_result_dtype = np.dtype(
         ("reserved", "<i4", (4,)),
     ]
 )
-_EIGHT_BYTES = ("BIAS_POINTER", "MAX_WORKSPACE_BYTES")
+_EIGHT_BYTES = ("BIAS_POINTER", "EPILOGUE_AUX_POINTER", "EPILOGUE_AUX_LD", "MAX_WORKSPACE_BYTES")
 _objects = []
 # How many algorithms the heuristic offers. A test may change this.
 offered = 2
@@ -97,8 +99,35 @@ def matmul(
     a, b, d = (
         products.matrices(at, *_objects[n]) for at, n in ((a, adesc), (b, bdesc), (d, ddesc))
     )
-    settings, bias = _objects[compute_desc], None
-    if settings["EPILOGUE"] == Epilogue.BIAS:
-        kind, rows, _, _ = _objects[ddesc]
-        bias = products.matrices(settings["BIAS_POINTER"], kind, rows, 1, rows)
-    products.queue(stream, alpha, a, settings["TRANSA"], b, settings["TRANSB"], beta, d, bias)
+    settings = _objects[compute_desc]
+    finish = _epilogue(settings, *_objects[ddesc][:3])
+    products.queue(stream, alpha, a, settings["TRANSA"], b, settings["TRANSB"], beta, d, finish)
+
+
+def _gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def _epilogue(settings, kind, rows, columns):
+    """A function of the product, with the addresses that the description holds now."""
+    epilogue = Epilogue(settings["EPILOGUE"])
+    if epilogue == Epilogue.DEFAULT:
+        return None
+    bias = products.matrices(settings["BIAS_POINTER"], kind, rows, 1, rows)
+    if epilogue == Epilogue.BIAS:
+        return lambda product: product + bias.astype(np.float32)
+    address, leading = settings["EPILOGUE_AUX_POINTER"], settings["EPILOGUE_AUX_LD"]
+    assert address % 16 == leading % 8 == 0
+    aux = products.matrices(address, kind, rows, columns, leading)
+
+    def forward(product):
+        aux[...] = before = product + bias.astype(np.float32)
+        return _gelu(before)
+
+    def backward(product):
+        x, gap = aux.astype(np.float64), 1e-5
+        product = product * (_gelu(x + gap) - _gelu(x - gap)) / (2 * gap)
+        bias[...] = product.sum(-1, keepdims=True)
+        return product
+
+    return forward if epilogue == Epilogue.GELU_AUX_BIAS else backward
