@@ -28,6 +28,7 @@ NAMED_TESTS = {
     "`Rounds` on a CuPy array": "tests/cuda/test_training.py::test_rounds_in_a_users_own_loop",
     "`Rounds` on a CUDA module": "tests/test_torch.py",
 }
+WITHOUT_A_GPU = {"tests/cuda/test_compile.py"}
 
 
 class Check(NamedTuple):
@@ -96,10 +97,9 @@ def tests(is_rehearsal):
         pytest += ["-k", "not two_billion and not width_of_gpt2"]
     checks = [Check(name, [*pytest, test], proof) for name, test in named.items()]
     others = [f"--deselect={test}" for test in NAMED_TESTS.values()]
-    for file in sorted(ROOT.glob("tests/cuda/test_*.py")):
-        name = str(file.relative_to(ROOT))
-        if re.search(r"mark\.gpu|def test\w+\([^)]*\b(gpu|backend)\b", file.read_text()):
-            checks.append(Check(f"`{name}`", [*pytest, *others, name], proof))
+    files = {str(file.relative_to(ROOT)) for file in ROOT.glob("tests/cuda/test_*.py")}
+    for name in sorted(files - WITHOUT_A_GPU):
+        checks.append(Check(f"`{name}`", [*pytest, *others, name], proof))
     return checks
 
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from harness import gpu_check
@@ -46,11 +48,12 @@ def test_each_way_of_failing_is_reported_and_the_rest_still_runs():
     wait_until(has_ended, timeout=30)
 
 
-def test_a_file_that_only_mentions_a_gpu_is_no_check():
-    """It would select no test, and so fail on any machine."""
+def test_it_checks_just_the_files_in_which_pytest_finds_gpu_tests():
+    """Any other would select no test, and so fail on every machine."""
     files = {check.arguments[-1].partition("::")[0] for check in gpu_check.tests(False)}
-    assert "tests/cuda/test_primitives.py" in files
-    assert {file for file in files if not file.startswith("tests/cuda/")} == {"tests/test_torch.py"}
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", "-m", "gpu", "tests/cuda"]
+    listed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert files - {"tests/test_torch.py"} == set(re.findall(r"^tests/\S+?\.py", listed, re.M))
 
 
 def test_the_tests_that_it_names_exist():

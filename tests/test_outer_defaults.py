@@ -47,7 +47,7 @@ def test_the_rate_grows_with_the_islands_under_muon_unless_it_is_given(keys, isl
     x, moved = np.zeros(64), np.full(64, 0.1)
     job = job_file.load("quickstart", [*keys, "outer.penalty=none", "outer.pull=0"])
     assert job_file.parse(job.tables()).outer.lr_growth == job.outer.lr_growth
-    rule = job.with_outer(job.outer.with_period()).outer.build_rule(x, islands)
+    rule = job.outer.with_period().build_rule(x, islands)
     rule.reducer = SimpleNamespace(residual=None)
     rule.land(moved)
     assert x == pytest.approx(rate * moved)

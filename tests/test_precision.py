@@ -59,6 +59,14 @@ def rounded(values):
     return torch.from_numpy(values).bfloat16().double().numpy()
 
 
+def test_a_product_in_bfloat16_refuses_what_it_would_misread(narrow):
+    square, out = normal(2, 32, 32)
+    for a, problem in [(square.T, "contiguous"), (normal(32, 24), "shapes")]:
+        for bias in (None, normal(32)):
+            with pytest.raises(ValueError, match=problem):
+                narrow.linear(a, square, bias, out)
+
+
 @given(
     sizes=st.tuples(*[st.integers(2, 150)] * 3),
     turned=st.tuples(st.booleans(), st.booleans()),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mpitrain import ops
 from mpitrain.inner.muon import STEPS, A, B, C, Orthogonalizer
 from mpitrain.ops.cpu import blas, gemm
-from mpitrain.ops.cpu.compile import serial
+from mpitrain.ops.cpu.compile import inlined, serial
 from mpitrain.ops.cpu.vectors import LANES
 
 
@@ -91,8 +91,18 @@ def test_muon_stays_accurate_on_gradients_of_low_rank(shape):
     assert (errors < 2e-3 * np.linalg.norm(values, axis=1)).all(), errors
 
 
-def test_a_product_refuses_what_it_would_misread():
-    square, out = np.ones((2, 32, 32), np.float32)
-    for a, problem in [(square.T, "contiguous"), (square[:, 1:].copy(), "shapes")]:
+@pytest.mark.parametrize("product", ["matmul", "symmetric_matmul"])
+def test_a_product_refuses_what_it_would_misread(product):
+    square, out = np.ones((2, 1, 200, 200), np.float32)
+    misfits = [(square.mT, "contiguous"), (square[..., 1:].copy(), "shapes")]
+    for a, problem in [*misfits, (np.ones((2, 200, 200), np.float32), "shapes")]:
         with pytest.raises(ValueError, match=problem):
-            ops.host().matmul(a, square, out)
+            getattr(ops.host(), product)(a, square, out)
+
+
+def test_a_kernel_is_not_inlined_because_its_first_caller_is():
+    """A cached kernel hides this, so here are two that are never cached."""
+    kernel = serial(lambda x: x + 1)
+    helper = inlined(lambda x: kernel(x))
+    assert serial(lambda x: helper(x))(1) == 2
+    assert "alwaysinline" not in kernel.inspect_llvm(kernel.signatures[0])

@@ -33,6 +33,8 @@ class Optimizer(Part, ABC):
     defaults = Keys(lr=0.006, weight_decay=0.1)
     width_power: ClassVar[float] = 0.0
     """For a transformer wider than 64, the default rate falls with this power of the width."""
+    outer_lr_growth: ClassVar[float] = 0.0
+    """The default of `outer.lr_growth` in a job that uses this optimizer."""
     uses_only_ops: ClassVar[bool] = False
     """Whether a GPU may record one `update` and replay it. Then `apply` must read the rate and the
     gradient's scale from `knobs`. A subclass that brings code must say so again."""

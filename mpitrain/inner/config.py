@@ -57,9 +57,10 @@ class InnerConfig(PartsTable):
         optimizer.remember_start()
         return optimizer
 
-    def is_a(self, optimizer: type[Optimizer]) -> bool:
-        """False while a user's class waits for its file."""
-        return self.loaded and issubclass(self._class("kind"), optimizer)
+    @property
+    def outer_lr_growth(self) -> float:
+        """Zero while a user's class waits for its file."""
+        return float(self._class("kind").outer_lr_growth) if self.loaded else 0.0
 
     def share_at(self, width: int | None) -> float:
         """How much of the optimizer's default rate suits a model of this width."""

@@ -96,6 +96,7 @@ class Muon(AdamW):
 
     defaults = Keys(lr=0.012)
     width_power = 0.5  # which keeps a step's largest singular value the same
+    outer_lr_growth = 0.33  # under AdamW, many islands lose by a longer outer step
     uses_only_ops = True
     roles = ("table", "vector")
 

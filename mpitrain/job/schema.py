@@ -9,7 +9,6 @@ from mpitrain import models
 from mpitrain.data import DataConfig, Dataset
 from mpitrain.errors import InputError
 from mpitrain.inner import InnerConfig
-from mpitrain.inner.muon import Muon
 from mpitrain.job.recovery import RecoveryConfig
 from mpitrain.job.slurm import SlurmConfig
 from mpitrain.models import ModelConfig
@@ -21,8 +20,6 @@ from mpitrain.util.stored_keys import Earlier, Free
 
 # The default rates are for training from scratch, and would wreck trained weights.
 FINE_TUNING_SHARE = 0.01
-# Many islands gain from a longer outer step under Muon, and lose by it under AdamW.
-MUON_LR_GROWTH = 0.33
 
 
 def _earlier_precision(tables: dict[str, Any]) -> str:
@@ -131,15 +128,8 @@ class Job(Table):
 
     @model_validator(mode="after")
     def _suit_outer_defaults(self) -> Self:
-        self.__dict__["outer"] = self.with_outer(self.outer).outer
+        self.__dict__["outer"] = self.outer.with_usual_growth(self.inner.outer_lr_growth)
         return self
-
-    def with_outer(self, outer: OuterConfig) -> Self:
-        """This job with another `[outer]` table, whose defaults are made to suit the optimizer."""
-        is_open = outer.lr_growth is not None and not outer.model_fields_set & {"lr", "lr_growth"}
-        if is_open and self.inner.is_a(Muon):
-            vars(outer := outer.model_copy()).update(lr_growth=MUON_LR_GROWTH)
-        return self.model_copy(update={"outer": outer})
 
     def with_code(self) -> Self:
         """Run the files that `[inner]` and `[outer]` name, to check their keys and fill them in."""

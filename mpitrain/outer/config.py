@@ -152,6 +152,16 @@ class OuterConfig(PartsTable):
     def limit(self) -> float:
         return self.clip or math.inf
 
+    def with_usual_growth(self, growth: float) -> Self:
+        """This table, with the inner optimizer's `lr_growth` unless it has a rate of its own."""
+        if self.lr_growth != 0 or self.model_fields_set & {"lr", "lr_growth"}:
+            return self
+        vars(table := self.model_copy()).update(lr_growth=growth)
+        return table
+
+    def changed(self, **keys: Any) -> Self:
+        return super().changed(**keys).with_usual_growth(self.lr_growth or 0.0)
+
     def with_period(self) -> Self:
         """This table, with a usual period in the place of `auto`."""
         usual = max(USUAL_PERIOD, self.fragments or 1)

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.numpy
 from torch import nn
 
-from mpitrain.comm.world import alone, everyone
+from mpitrain.comm.world import everyone
 from mpitrain.errors import InputError
 from mpitrain.outer import OuterConfig
 from mpitrain.torch import start
@@ -40,8 +40,8 @@ class HostedRounds:
     def begin(self, module: nn.Module, island: Island | None) -> None:
         if self.rounds:
             self.rounds.close()
-        island = island or Island(alone())  # None would mean whichever `init` last started
-        self.rounds, self._unmerged = Rounds(module, island=island, **self._outer), None
+        # None would mean whichever `init` last started.
+        self.rounds, self._unmerged = Rounds(module, island=island or 1, **self._outer), None
 
     def step(self, lr: float) -> None:
         assert self.rounds

@@ -249,7 +249,7 @@ class Rounds:
 def _island(asked: IslandSize | Island | None, world: World) -> Island | None:
     if isinstance(asked, Island):
         return asked if asked.world.size > 1 else None
-    island = start.current_island() if world is everyone() else None
+    island = start.current_island() if world is everyone() and asked != 1 else None
     if asked not in (None, start.chosen_island_size() if island else 1):
         raise InputError(
             f"island = {asked!r} needs mpitrain.torch.init(island={asked!r}) before the model is "

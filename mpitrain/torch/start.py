@@ -31,7 +31,7 @@ class Island(NamedTuple):
     """The same ranks, in the same order, as MPI and as `torch.distributed` know them."""
 
     world: World
-    group: "distributed.ProcessGroup | None" = None
+    group: "distributed.ProcessGroup"
 
 
 @dataclass

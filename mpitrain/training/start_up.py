@@ -65,7 +65,7 @@ def start_up(
             warm_up(learner, world)
         if job.outer.undecided:
             outer, why = auto.choose(learner, job.outer, world)
-            job = job.with_outer(outer)
+            job = job.model_copy(update={"outer": outer})
             choices.append(why)
         replica = Replica(learner, job.outer, world)
     parts.enter_context(world.closing(replica.close))
@@ -103,7 +103,7 @@ def _with_speeds_that_fit(job: Job, start: Origin, ranks: int, has_begun: bool) 
     if launch.MEASURE_SPEEDS in os.environ:
         known = []
     fitting = (each for each in known if isinstance(each, list) and len(each) == ranks)
-    return job.with_outer(job.outer.changed(speeds=next(fitting, "auto")))
+    return job.model_copy(update={"outer": job.outer.changed(speeds=next(fitting, "auto"))})
 
 
 def _begin(job: Job, folder: RunFolder, start: Origin, steps: int) -> None:

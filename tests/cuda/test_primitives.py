@@ -34,6 +34,19 @@ def test_linear(gpu, inputs, outputs):
         compare(gpu, "linear", x, weight, bias, unwritten(9, outputs), tolerance=2 * ROUNDING)
 
 
+def test_a_product_refuses_what_it_would_misread(gpu):
+    square, out = gpu.activations(2, 16, 16)
+    misfits = {
+        "contiguous": square.T,
+        "shapes": gpu.activations(16, 8),
+        "float32": gpu.zeros((16, 16)),
+    }
+    for problem, a in misfits.items():
+        for bias in (None, gpu.activations(16)):
+            with pytest.raises(ValueError, match=problem):
+                gpu.linear(a, square, bias, out)
+
+
 def test_a_product_that_cublaslt_refuses_goes_to_cublas(emulated, monkeypatch):
     monkeypatch.setattr("nvmath.bindings.cublasLt.offered", 0)
     arguments = halves(3, 8), halves(24, 8), normal(24), unwritten(3, 24)

@@ -9,6 +9,7 @@ from numba import float32, prange, types, uint64
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
+from mpitrain.ops.base import require_shapes_to_fit
 from mpitrain.ops.cpu import gemm, vectors
 from mpitrain.ops.cpu.compile import Kernel, inlined, share
 from mpitrain.ops.cpu.vectors import LANES, SQUARE
@@ -19,6 +20,7 @@ llvmlite.binding.add_symbol(
     _SGEMM, get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
 )
 _TRANSPOSED, _PLAIN = ord("T"), ord("N")
+_require_shapes_to_fit = inlined(require_shapes_to_fit)
 
 
 @intrinsic
@@ -77,13 +79,9 @@ def _matrix(array: np.ndarray, transpose: bool) -> gemm.Matrix:
 def _require_fit(
     a: np.ndarray, transpose_a: bool, b: np.ndarray, transpose_b: bool, out: np.ndarray
 ) -> None:
-    """The products work on bare addresses, and a user's model may call them."""
     if not (_has_float32_rows(a) and _has_float32_rows(b) and _has_float32_rows(out)):
         raise ValueError("matmul takes contiguous float32 arrays: for x.T, give transpose_a or _b")
-    rows, depth = (a.shape[2], a.shape[1]) if transpose_a else (a.shape[1], a.shape[2])
-    inner, columns = (b.shape[2], b.shape[1]) if transpose_b else (b.shape[1], b.shape[2])
-    if depth != inner or out.shape != (len(a), rows, columns) or len(b) != len(a):
-        raise ValueError("the shapes given to matmul do not fit")
+    _require_shapes_to_fit(a, transpose_a, b, transpose_b, out)
 
 
 @inlined
@@ -143,6 +141,7 @@ def symmetric_matmul(
 ) -> None:
     """Products of stacks, worked out in strips of columns down to the diagonal, and mirrored."""
     count, side, _ = out.shape
+    _require_fit(a, transpose_a, b, transpose_b, out)
     for task in prange(count * parts):
         matrix, part = np.int64(task) // parts, np.int64(task) % parts
         for left in range(part * strip, side, parts * strip):

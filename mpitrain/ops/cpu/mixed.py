@@ -7,7 +7,7 @@ import llvmlite.binding
 import numpy as np
 from numba import float32, prange
 
-from mpitrain.ops.base import Array
+from mpitrain.ops.base import Array, require_shapes_to_fit
 from mpitrain.ops.cpu import CpuOps, onednn
 from mpitrain.ops.cpu.coding import to_bfloat16
 from mpitrain.ops.cpu.compile import Kernel
@@ -47,7 +47,8 @@ class MixedOps(CpuOps):
         alpha: float = 1.0,
         beta: float = 0.0,
     ) -> None:
-        if self._rounds(a, out) and beta in (0, 1):
+        if self._rounds(a, b, out) and beta in (0, 1):
+            require_shapes_to_fit(a, transpose_a, b, transpose_b, out)
             a, b = self._rounded(0, a, alpha), self._rounded(1, b)
             a, b = a.T if transpose_a else a, b.T if transpose_b else b
             onednn.multiply(a, b, None, out, add=beta == 1)
@@ -57,15 +58,21 @@ class MixedOps(CpuOps):
             )
 
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-        if bias is not None and self._rounds(x, out):
+        if bias is not None and self._rounds(x, weight, out):
+            require_shapes_to_fit(x, False, weight, True, out)
             x, weight = self._rounded(0, x), self._rounded(1, weight)
             onednn.multiply(x, weight.T, bias.reshape(1, -1), out, add=False)
         else:
             super().linear(x, weight, bias, out)
 
-    def _rounds(self, a: Array, out: Array) -> bool:
-        narrow = self.precision == "bfloat16" and out.ndim == 2
-        return narrow and min(*a.shape, *out.shape) >= SHORTEST_SIDE
+    def _rounds(self, a: Array, b: Array, out: Array) -> bool:
+        """Arrays of any other layout or type are left to the float32 product, or its refusal."""
+        return (
+            self.precision == "bfloat16"
+            and out.ndim == 2
+            and min(*a.shape, *out.shape) >= SHORTEST_SIDE
+            and all(each.flags.c_contiguous and each.dtype == self.dtype for each in (a, b, out))
+        )
 
     def _rounded(self, side: int, matrix: np.ndarray, scale: float = 1.0) -> np.ndarray:
         """Valid until the next product."""

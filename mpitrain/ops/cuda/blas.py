@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
-from mpitrain.ops.base import Array
+from mpitrain.ops.base import Array, require_shapes_to_fit
 from mpitrain.ops.cuda.device import Device
 from mpitrain.ops.cuda.graphs import Replay
 from mpitrain.ops.cuda.source import WIDEST_BYTES
@@ -74,6 +74,14 @@ class Product(NamedTuple):
         starts = [*(each.data.ptr for each in self.arrays), *self.epilogue.pointers.values()]
         return not any(each % WIDEST_BYTES for each in rows + starts)
 
+    def require_fit(self) -> None:
+        if not all(each.flags.c_contiguous for each in self.arrays):
+            raise ValueError("matmul takes contiguous arrays: for x.T, give transpose_a or _b")
+        a, b, out = (each.dtype.name for each in (self.a, self.b, self.out))
+        if not (a == b and {a, out} <= {"bfloat16", "float32"} and out in (a, "float32")):
+            raise ValueError(f"matmul cannot take {a} and {b} to {out}: use ops.activations")
+        require_shapes_to_fit(self.a, self.transpose_a, self.b, self.transpose_b, self.out)
+
 
 def _type(array: Array) -> int:
     return _FLOAT32 if array.dtype == np.float32 else _BFLOAT16
@@ -94,8 +102,7 @@ class Blas:
         cublas.set_workspace(self._handle, self.workspace.data.ptr, WORKSPACE_BYTES)
 
     def multiply(self, product: Product) -> None:
-        if not all(each.flags.c_contiguous for each in product.arrays):
-            raise ValueError("matmul takes contiguous arrays: for x.T, give transpose_a or _b")
+        product.require_fit()
         if tuned := product.is_large and self.tune(product):
             return tuned.run(product)
         factors = np.array([product.alpha, product.beta], np.float32)
@@ -127,6 +134,7 @@ class Blas:
         Stacks are left out. They are an optimizer's, and ranks that must stay identical could
         time their way to algorithms that round differently.
         """
+        product.require_fit()
         if product.out.ndim != 2 or not product.is_aligned:
             return None
         layout = (product.sizes, product.transpose_a, product.transpose_b, _type(product.out))
