@@ -41,6 +41,8 @@ CASES = {
         Case("gpt2", "adamw", 3, 5, 135, 100, 7),
         Case("modern", "adamw", 2, 3, 102, 1000, 2),
         Case("modern", "muon", 1, 7, 490, 96, 3, 5003),
+        Case("gpt2", "adamw", 2, 12, 768, 256, 2),
+        Case("modern", "adamw", 2, 8, 512, 512, 2, 8192),
     ],
     # GPT-2's vocabulary is rounded up, as ours does by itself, so that PyTorch gains by it too.
     "cuda": [

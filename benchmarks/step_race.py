@@ -21,8 +21,13 @@ from mpitrain.training.learner import Learner
 
 # So low that nothing is learnt, which would leave denormal gradients.
 RATE = 1e-7
-COMPILED = {"cpu": ["default"], "cuda": ["default", "reduce-overhead"]}
-MODE_NAMES = {"eager": "eager", "default": "compiled", "reduce-overhead": "compiled with graphs"}
+MODES = {"cpu": ["eager", "default"], "cuda": ["default", "reduce-overhead", "max-autotune"]}
+MODE_NAMES = {
+    "eager": "eager",
+    "default": "compiled",
+    "reduce-overhead": "compiled with graphs",
+    "max-autotune": "autotuned",
+}
 
 
 def our_learner(case, **train):
@@ -122,13 +127,15 @@ def main(description, cases_of_device):
     parser.add_argument("--only", type=int, nargs="+", help="the cases to run, from 0")
     usual = sorted({1, min(2, len(allowed_cores()))})
     parser.add_argument("--threads", type=int, nargs="+", default=usual)
-    parser.add_argument("--eager", action="store_true", help="skip torch.compile, which is slow")
+    parser.add_argument(
+        "--modes", nargs="+", choices=MODE_NAMES, help="PyTorch's; compiling is slow"
+    )
     parser.add_argument("--deterministic", action="store_true", help="for our side on a GPU")
     parser.add_argument("--peer-device", help="for PyTorch, to rehearse without a GPU")
     arguments = parser.parse_args()
     device, cases = arguments.device, cases_of_device[arguments.device]
     cases = [cases[n] for n in arguments.only] if arguments.only else cases
-    modes = ["eager"] if arguments.eager else ["eager"] * (device == "cpu") + COMPILED[device]
+    modes = arguments.modes or MODES[device]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         race = Race(pool, device, arguments.peer_device or device, modes, arguments.seconds)
         if device == "cpu":

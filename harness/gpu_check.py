@@ -107,7 +107,10 @@ def stages(is_rehearsal):
     part = ["-m", "harness.gpu_check_parts"]
     gpt2 = [*part, "small-gpt2" if is_rehearsal else "gpt2"]
     step = ["-m", "benchmarks.step", "--device", "cuda", "--only"]
-    step += ["-1", "--eager", "--peer-device", "cpu", "--seconds", "0.1"] if is_rehearsal else ["0"]
+    if is_rehearsal:
+        step += ["-1", "--modes", "eager", "--peer-device", "cpu", "--seconds", "0.1"]
+    else:  # autotuning would take all the time that there is
+        step += ["0", "--modes", "default", "reduce-overhead"]
     return [
         [Check("The machine", [*part, "machine"], r"ready on .*", True)],
         tests(is_rehearsal),
