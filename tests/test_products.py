@@ -26,6 +26,7 @@ def framed(rows, columns, seed, turn=False):
     add=st.booleans(),
 )
 @example(sizes=(7, 1025, 384), turned=(False, True), add=True)  # its last block has one column
+@example(sizes=(1403, 201, 771), turned=(True, False), add=True)  # copied in several bands
 def test_our_kernel_multiplies_every_layout_exactly(sizes, turned, add):
     m, n, k = sizes
     a, b, out = framed(m, k, 0, turned[0]), framed(k, n, 1, turned[1]), framed(m, n, 2)
@@ -60,7 +61,7 @@ def test_a_kernel_with_several_products_takes_the_stack_of_one():
     twice(a, out)
     assert (out == 2 * LANES).all()
     code = twice.inspect_llvm(twice.signatures[0])
-    assert code.count(f"alloca [{gemm._BLOCK_BYTES} x i8]") <= 1
+    assert code.count(f"alloca [{gemm._STACK_BYTES} x i8]") <= 1
 
 
 @pytest.mark.parametrize(("parts", "strip"), [(1, 16), (3, 16), (3, 64)])

@@ -1,7 +1,7 @@
 """Our own matrix product, for processors with AVX2 but no AVX-512.
 
-There OpenBLAS clears the result and copies both operands before it multiplies, which a small
-product cannot repay. This copies only `b`, into panels one vector wide, and fetches the next rows
+There OpenBLAS clears the result and copies both operands before it multiplies. This copies `b`,
+into panels one vector wide, but `a` only if it lies badly for the cache, and fetches the next rows
 of `a` while it multiplies. Each sum has one fixed order.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding
 
 from mpitrain.ops.cpu import vectors
-from mpitrain.ops.cpu.compile import inlined, serial
+from mpitrain.ops.cpu.compile import inlined, serial, share
 from mpitrain.ops.cpu.scalar import ZERO
 from mpitrain.ops.cpu.vectors import LANES, SQUARE, load, multiply_add, read, spread, store
 
@@ -22,6 +22,9 @@ ROWS = 6
 # Its rows of `a` stay in the first cache, and a block of `b` in the second.
 MOST_DEPTH, _BLOCK_BYTES = 384, 192 << 10
 _LINE = 4 * LANES
+# For a band of `a`. A thread has at least 2 MiB of stack.
+_COPY_BYTES = 1 << 20
+_STACK_BYTES = _BLOCK_BYTES + _COPY_BYTES
 
 
 class Matrix(NamedTuple):
@@ -39,10 +42,19 @@ def takes(rows: int, columns: int, depth: int, a: Matrix, beta: float) -> bool:
         return False
     if -columns % LANES > columns / 12:  # the last panel would repeat too much
         return False
+    return _is_read_in_place(rows, columns, a) or _repays_a_copy(rows, columns, depth)
+
+
+@inlined
+def _is_read_in_place(rows: int, columns: int, a: Matrix) -> bool:
     if a.along != 4:  # a transposed `a` gives each tile only part of a cache line
         return a.along <= 2048 and columns <= 192 and rows * columns <= 2**15
-    # Rows that lie whole pages apart compete for the cache, and a large product repays its copies.
-    return a.down % 4096 != 0 and min(rows, columns) < 1024
+    return a.down % 4096 != 0  # rows that lie whole pages apart compete for the cache
+
+
+@inlined
+def _repays_a_copy(rows: int, columns: int, depth: int) -> bool:
+    return min(rows, depth) >= LANES and columns >= 4 * LANES
 
 
 @serial
@@ -50,16 +62,27 @@ def multiply(
     rows: int, columns: int, depth: int, alpha: Any, a: Matrix, b: Matrix, add: bool, out: Matrix
 ) -> None:
     """out = alpha a b, or with `add` that plus out, which is row-major."""
-    deep = _even(depth, MOST_DEPTH)
+    copies = _repays_a_copy(rows, columns, depth) and not _is_read_in_place(rows, columns, a)
+    layers, deep = -(-depth // MOST_DEPTH), _even(depth, MOST_DEPTH)
     wide = LANES * _even(-(-columns // LANES), _BLOCK_BYTES // (deep * _LINE))
-    panels = vectors.on_stack(_BLOCK_BYTES)
-    for first in range(0, depth, deep):
-        for left in range(0, columns, wide):
-            _block(
-                rows, min(wide, columns - left), min(deep, depth - first),
-                alpha, _from(a, 0, first), _from(b, first, left),
-                add or first > 0, _from(out, 0, left), panels,
-            )  # fmt: skip
+    panels = vectors.on_stack(_STACK_BYTES)
+    # An odd count of cache lines spreads the rows over all the cache's sets.
+    copy = Matrix(panels + _BLOCK_BYTES, _LINE * (-(-deep // LANES) | 1), 4)
+    bands = -(-rows // (_COPY_BYTES // copy.down)) if copies else 1
+    for band in range(bands):
+        top, bottom = share(rows, band, bands)
+        for layer in range(layers):
+            first, last = share(depth, layer, layers)
+            part = _from(a, top, first)
+            if copies:
+                _copy(bottom - top, last - first, part, copy, False)
+                part = copy
+            for left in range(0, columns, wide):
+                _block(
+                    bottom - top, min(wide, columns - left), last - first,
+                    alpha, part, _from(b, first, left),
+                    add or first > 0, _from(out, top, left), panels,
+                )  # fmt: skip
 
 
 @inlined
@@ -79,14 +102,12 @@ def _block(
     rows: int, columns: int, depth: int,
     alpha: Any, a: Matrix, b: Matrix, add: bool, out: Matrix, panels: int,
 ) -> None:  # fmt: skip
-    """A last panel that would overhang moves left, and repeats some columns."""
-    last = columns - LANES
-    for left in range(0, columns, LANES):
-        panel = Matrix(panels + 4 * left * depth, _LINE, 4)
-        _pack(depth, _from(b, 0, min(left, last)), panel)
-        for repeated in range(left - last if add else 0):  # must not be added twice
-            for row in range(depth):
-                store(_from(panel, row, repeated).start, ZERO)
+    _copy(depth, columns, b, Matrix(panels, _LINE, 4), True)
+    last, repeated = columns - LANES, -columns % LANES
+    last_panel = Matrix(panels + 4 * (last + repeated) * depth, _LINE, 4)
+    for column in range(repeated if add else 0):  # which must not be added twice
+        for row in range(depth):
+            store(_from(last_panel, row, column).start, ZERO)
     for top in range(0, rows, ROWS):
         for left in range(0, columns, LANES):
             _tile(
@@ -95,20 +116,31 @@ def _block(
             )  # fmt: skip
 
 
-@inlined
-def _pack(depth: int, b: Matrix, panel: Matrix) -> None:
-    if b.along == 4:
-        for row in range(depth):
-            store(panel.start + row * _LINE, load(b.start + row * b.down))
+@serial
+def _copy(rows: int, columns: int, source: Matrix, target: Matrix, in_panels: bool) -> None:
+    """LANES columns at a time: to the same columns of `target`, or each lot below the last.
+
+    A last lot that would overhang moves left, and repeats some columns.
+    """
+    # Either way, in the order that `source` lies in.
+    if source.along == 4:
+        for row in range(rows):
+            for left in range(0, columns, LANES):
+                column = min(left, columns - LANES)
+                to = _from(target, row, left * rows if in_panels else column)
+                store(to.start, load(_from(source, row, column).start))
         return
-    whole = depth - depth % SQUARE
-    for column in range(0, LANES, SQUARE):
+    whole = rows - rows % SQUARE
+    for left in range(0, columns, LANES):
+        column = min(left, columns - LANES)
+        lot, to = _from(source, 0, column), _from(target, 0, left * rows if in_panels else column)
         for row in range(0, whole, SQUARE):
-            source, target = _from(b, row, column), _from(panel, row, column)
-            vectors.transpose(source.start, b.along, target.start, _LINE)
-    for row in range(whole, depth):
-        for column in range(LANES):
-            store(_from(panel, row, column).start, read(_from(b, row, column).start))
+            for half in range(0, LANES, SQUARE):
+                square, turned = _from(lot, row, half), _from(to, row, half)
+                vectors.transpose(square.start, lot.along, turned.start, to.down)
+        for row in range(whole, rows):
+            for lane in range(LANES):
+                store(_from(to, row, lane).start, read(_from(lot, row, lane).start))
 
 
 @inlined
