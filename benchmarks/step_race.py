@@ -21,6 +21,8 @@ from mpitrain.training.learner import Learner
 
 # So low that nothing is learnt, which would leave denormal gradients.
 RATE = 1e-7
+# Enough for the median to pass over a few seconds of other work on the machine.
+TURNS = 9
 MODES = {"cpu": ["eager", "default"], "cuda": ["default", "reduce-overhead", "max-autotune"]}
 MODE_NAMES = {
     "eager": "eager",
@@ -101,7 +103,7 @@ class Race:
         self._peer("start_over", threads)
         memory = [self._peer("prepare", case, self._peer_device, *peer) for peer in self._peers]
         peers = {peer: functools.partial(self._peer, "seconds", *peer) for peer in self._peers}
-        times = in_turns(timers | peers, self._seconds, 3)
+        times = in_turns(timers | peers, self._seconds, TURNS)
         return *({name: times[name] for name in side} for side in (timers, peers)), memory[0]
 
     def _peer(self, *call):
@@ -123,7 +125,7 @@ def _milliseconds(seconds):
 def main(description, cases_of_device):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=cases_of_device, default="cpu")
-    parser.add_argument("--seconds", type=float, default=0.9, help="for each rival in each row")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each rival in each row")
     parser.add_argument("--only", type=int, nargs="+", help="the cases to run, from 0")
     usual = sorted({1, min(2, len(allowed_cores()))})
     parser.add_argument("--threads", type=int, nargs="+", default=usual)
