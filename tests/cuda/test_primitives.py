@@ -160,6 +160,23 @@ def test_gelu_is_fused_only_if_a_fair_timing_says_so(
     assert len(passes) == (0 if epilogues_win and not hindrance else 1)
 
 
+def test_an_epilogue_that_cannot_be_recorded_is_passed_over(emulated, monkeypatch):
+    from nvmath.bindings import cublasLt
+
+    from mpitrain.ops.cuda import blas
+
+    def refusing(tuned, product, run=blas.TunedProduct.run):
+        if product.epilogue.before is not None and emulated.device.stream.is_capturing():
+            raise cublasLt.cuBLASLtError("NOT_SUPPORTED (15)")
+        run(tuned, product)
+
+    monkeypatch.setattr(blas, "TUNED_FROM", 0)
+    monkeypatch.setattr(blas.TunedProduct, "run", refusing)
+    monkeypatch.setattr(emulated._blas(), "_tuned", {})
+    arguments = halves(5, 8), halves(16, 8), halves(16), unwritten(5, 16), unwritten(5, 16)
+    compare(emulated, "linear_activate", "gelu", *arguments, tolerance=4 * ROUNDING)
+
+
 @pytest.mark.parametrize("columns", [64, 7])
 def test_swiglu(gpu, columns):
     x = halves(45, 2 * columns, scale=3)

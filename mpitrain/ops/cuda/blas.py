@@ -149,7 +149,10 @@ class Blas:
         return is_fair and product.is_large and self.stream.ptr != 0
 
     def time(self, work: Work) -> float:
-        """As a graph, like the step: else a small product would show mostly Python's time."""
+        """As a graph, like the step: else a small product would show mostly Python's time.
+
+        What cuBLASLt refuses to run, or to have recorded, takes for ever.
+        """
 
         def repeat() -> None:
             for _ in range(TIMED_RUNS):
@@ -158,9 +161,9 @@ class Blas:
         replay = Replay(self.device, repeat)
         try:
             replay()  # which loads the kernels
+            replay()  # which records them
         except cublasLt.cuBLASLtError:
             return np.inf
-        replay()
         start = self.stream.record()
         replay()
         stop = self.stream.record()
