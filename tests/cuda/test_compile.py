@@ -6,7 +6,7 @@ import re
 import pytest
 
 from mpitrain.ops.cuda.source import FOLDER, program
-from mpitrain.ops.cuda.translate import Operand, translate
+from mpitrain.ops.cuda.translate import ABSENT, Operand, translate
 from tests.cuda import discovery, nvrtc
 
 # Warning 177 is of something unused, as most of common.cuh is in any one file.
@@ -44,3 +44,14 @@ def test_elementwise_functions(emulated, assert_compiles, name):
             Operand(c_type, n, True) if is_array else None for n, is_array in enumerate(are_arrays)
         ]
         assert_compiles(translate(function, tuple(operands), pack))
+
+
+@pytest.mark.parametrize("name", ["adamw:_adamw", "muon:_descend", "sgd:_sgd"])
+@pytest.mark.parametrize("weights", [Operand("bf16", 1, True), Operand(ABSENT, 1, False)])
+def test_optimizers_with_and_without_a_copy_of_the_weights(assert_compiles, name, weights):
+    function, are_arrays = discovery.load(f"mpitrain.inner.{name}")
+    operands = [
+        Operand("float", n, True) if is_array else None for n, is_array in enumerate(are_arrays)
+    ]
+    operands[1] = weights
+    assert_compiles(translate(function, tuple(operands), 4))
