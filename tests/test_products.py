@@ -101,6 +101,12 @@ def test_a_product_refuses_what_it_would_misread(product):
             getattr(ops.host(), product)(a, square, out)
 
 
+def test_a_linear_layer_refuses_a_single_row_that_does_not_fit():
+    x, weight, out = (np.ones(shape, np.float32) for shape in [(1, 16), (32, 8), (1, 32)])
+    with pytest.raises(ValueError, match="shapes"):
+        ops.host().linear(x, weight, None, out)
+
+
 def test_a_kernel_is_not_inlined_because_its_first_caller_is():
     """A cached kernel hides this, so here are two that are never cached."""
     kernel = serial(lambda x: x + 1)

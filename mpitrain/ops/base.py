@@ -36,7 +36,7 @@ def require_shapes_to_fit(
     """Products work on bare addresses, and a user's model may call them. Numba compiles it too."""
     rows, depth = (a.shape[-1], a.shape[-2]) if transpose_a else (a.shape[-2], a.shape[-1])
     inner, columns = (b.shape[-1], b.shape[-2]) if transpose_b else (b.shape[-2], b.shape[-1])
-    stacks_match = a.shape[:-2] == out.shape[:-2] and b.shape[:-2] == out.shape[:-2]
+    stacks_match = out.ndim <= 3 and a.shape[:-2] == out.shape[:-2] == b.shape[:-2]
     if not (stacks_match and depth == inner and out.shape[-2:] == (rows, columns)):
         raise ValueError("the shapes given to matmul do not fit")
 

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mpitrain.ops.base import NORM_EPSILON, Activation, Array, Attention, HeadNorm, Heads, Ops
+from mpitrain.ops.base import (
+    NORM_EPSILON,
+    Activation,
+    Array,
+    Attention,
+    HeadNorm,
+    Heads,
+    Ops,
+    require_shapes_to_fit,
+)
 from mpitrain.ops.cpu import blas, coding, layers, reductions, rotary
 from mpitrain.ops.cpu.attention import CpuAttention
 from mpitrain.ops.cpu.compile import Kernel
@@ -86,6 +95,7 @@ class CpuOps(Ops):
 
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
         if len(x) == 1:
+            require_shapes_to_fit(x, False, weight, True, out)
             layers.linear_row(x[0], weight, out[0])
         else:
             self.matmul(x, weight, out, transpose_b=True)
