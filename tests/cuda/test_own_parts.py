@@ -1,5 +1,6 @@
-"""Plain array code in a user's rule, wire and optimizer, on a GPU."""
+"""Plain array code in a user's rule, wire, optimizer and model, on a GPU."""
 
+import numpy as np
 import pytest
 
 from harness.jobs import sets, summary
@@ -31,6 +32,21 @@ class Plain(Optimizer):
     def apply(self):
         self.x -= self.rate * self.grad
 """
+SHRINKING_MODEL = """
+from mpitrain.models.mlp import MLP, MLPConfig
+
+class Shrinking(MLP):
+    uses_only_ops = False
+    def begin_step(self, seed, step, rank):
+        self.params[...] *= 0.9
+    def features(self, x, training):
+        values, weights = map(self.ops.to_host, (self.params, self.parameters.weights))
+        assert (abs(weights - values) <= abs(values) / 128).all()
+        return super().features(x, training)
+
+def make(ops, data, batch):
+    return Shrinking(MLPConfig(kind="mlp", widths=[16]), ops, data, batch)
+"""
 
 
 @pytest.mark.slow
@@ -45,3 +61,12 @@ def test_a_run_with_all_three_learns_what_it_does_on_the_cpu(backend, mpi, tiny)
         mpi.mpitrain(2, "train", tiny, "--out", out, *overrides, env=backend.env)
         losses.append(summary(out)["val_loss"])
     assert losses[0] == pytest.approx(losses[1], abs=0.03) and losses[0] < 4.8
+
+
+@pytest.mark.slow
+def test_a_model_that_changes_its_parameters_multiplies_by_the_new_ones(backend, mpi, tmp_path):
+    (code := tmp_path / "own.py").write_text(SHRINKING_MODEL)
+    np.savez(data := tmp_path / "data.npz", x=np.eye(40, 8), y=np.arange(40) % 2)
+    (job := tmp_path / "job.toml").write_text(f'model.kind = "{code}:make"\ndata.path = "{data}"')
+    keys = sets("train.device=cuda", "train.steps=4", "train.batch=8")
+    mpi.mpitrain(1, "train", job, "--out", tmp_path / "run", *keys, env=backend.env)

@@ -13,6 +13,7 @@ __all__ = ["RawModule", "cuda", "empty", "ndarray"]
 __version__ = "0+emulated"
 
 float32, float64, int32, uint8 = np.float32, np.float64, np.int32, np.uint8
+random = SimpleNamespace(seed=lambda seed: None)
 
 
 def __getattr__(name):
