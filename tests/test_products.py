@@ -1,5 +1,9 @@
 """The CPU's float32 products, and Muon's symmetric ones, of which it works out only half."""
 
+import os
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -51,6 +55,27 @@ def test_each_product_goes_to_code_that_can_do_it(sizes):
         np.testing.assert_array_equal(out, expected)
 
 
+def test_a_copied_product_needs_little_stack_and_leaves_no_memory_behind():
+    def multiply_often():
+        a, out = np.ones((2, 1024, 384), np.float32)
+        for _ in range(100):
+            ops.host().matmul(a.reshape(384, -1), out[:384, :64].copy(), result, transpose_a=True)
+
+    result = np.zeros((1024, 64), np.float32)
+    multiply_often()
+    before, usual = _resident_bytes(), threading.stack_size(512 << 10)
+    try:
+        (thread := threading.Thread(target=multiply_often)).start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()
+    assert (result == 384).all() and _resident_bytes() < before + 50e6  # 100 copies are 160 MB
+
+
+def _resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def test_a_kernel_with_several_products_takes_the_stack_of_one():
     @serial
     def twice(a, out):
@@ -61,7 +86,7 @@ def test_a_kernel_with_several_products_takes_the_stack_of_one():
     twice(a, out)
     assert (out == 2 * LANES).all()
     code = twice.inspect_llvm(twice.signatures[0])
-    assert code.count(f"alloca [{gemm._STACK_BYTES} x i8]") <= 1
+    assert code.count(f"alloca [{gemm._BLOCK_BYTES} x i8]") <= 1
 
 
 @pytest.mark.parametrize(("parts", "strip"), [(1, 16), (3, 16), (3, 64)])
@@ -95,16 +120,21 @@ def test_muon_stays_accurate_on_gradients_of_low_rank(shape):
 @pytest.mark.parametrize("product", ["matmul", "symmetric_matmul"])
 def test_a_product_refuses_what_it_would_misread(product):
     square, out = np.ones((2, 1, 200, 200), np.float32)
-    misfits = [(square.mT, "contiguous"), (square[..., 1:].copy(), "shapes")]
+    misfits = [
+        (square.mT, "contiguous"),
+        (square.astype("i4"), "float32"),
+        (square[..., 1:].copy(), "shapes"),
+    ]
     for a, problem in [*misfits, (np.ones((2, 200, 200), np.float32), "shapes")]:
         with pytest.raises(ValueError, match=problem):
             getattr(ops.host(), product)(a, square, out)
 
 
-def test_a_linear_layer_refuses_a_single_row_that_does_not_fit():
-    x, weight, out = (np.ones(shape, np.float32) for shape in [(1, 16), (32, 8), (1, 32)])
-    with pytest.raises(ValueError, match="shapes"):
-        ops.host().linear(x, weight, None, out)
+@pytest.mark.parametrize(("rows", "inputs", "biases"), [(1, 8, 32), (1, 16, 8), (5, 16, 8)])
+def test_a_linear_layer_refuses_weights_that_do_not_fit(rows, inputs, biases):
+    shapes = [(rows, 16), (32, inputs), biases, (rows, 32)]
+    with pytest.raises(ValueError, match="fit"):
+        ops.host().linear(*(np.ones(shape, np.float32) for shape in shapes))
 
 
 def test_a_kernel_is_not_inlined_because_its_first_caller_is():

@@ -41,6 +41,11 @@ def require_shapes_to_fit(
         raise ValueError("the shapes given to matmul do not fit")
 
 
+def require_bias_to_fit(bias: Array | None, out: Array) -> None:
+    if bias is not None and bias.shape != out.shape[1:]:
+        raise ValueError(f"a bias of shape {bias.shape} does not fit {out.shape[1]} columns")
+
+
 class Mirror:
     """An array and its twin in host memory, which MPI can use. On the CPU they are one array.
 

@@ -45,6 +45,8 @@ def test_a_product_refuses_what_it_would_misread(gpu):
         for bias in (None, gpu.activations(16)):
             with pytest.raises(ValueError, match=problem):
                 gpu.linear(a, square, bias, out)
+    with pytest.raises(ValueError, match="bias"):
+        gpu.linear(square, square, gpu.activations(8), out)
     with pytest.raises(ValueError, match="shapes"):  # a stack of stacks
         gpu.matmul(*gpu.activations(3, 2, 2, 16, 16))
 

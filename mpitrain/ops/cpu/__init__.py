@@ -17,6 +17,7 @@ from mpitrain.ops.base import (
     HeadNorm,
     Heads,
     Ops,
+    require_bias_to_fit,
     require_shapes_to_fit,
 )
 from mpitrain.ops.cpu import blas, coding, layers, reductions, rotary
@@ -94,6 +95,7 @@ class CpuOps(Ops):
             blas.matmul(a, transpose_a, b, transpose_b, out, alpha, 0.0, parts)
 
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+        require_bias_to_fit(bias, out)
         if len(x) == 1:
             require_shapes_to_fit(x, False, weight, True, out)
             layers.linear_row(x[0], weight, out[0])

@@ -86,7 +86,7 @@ def _require_fit(
 
 @inlined
 def _has_float32_rows(stack: np.ndarray) -> bool:
-    return stack.itemsize == 4 and (stack.strides[2] == 4 or stack.shape[2] == 1)
+    return stack.dtype == np.dtype(np.float32) and (stack.strides[2] == 4 or stack.shape[2] == 1)
 
 
 @Kernel

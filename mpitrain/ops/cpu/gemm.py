@@ -22,9 +22,8 @@ ROWS = 6
 # Its rows of `a` stay in the first cache, and a block of `b` in the second.
 MOST_DEPTH, _BLOCK_BYTES = 384, 192 << 10
 _LINE = 4 * LANES
-# For a band of `a`. A thread has at least 2 MiB of stack.
-_COPY_BYTES = 1 << 20
-_STACK_BYTES = _BLOCK_BYTES + _COPY_BYTES
+# The most rows of `a` that are copied at a time.
+_BAND = 1024
 
 
 class Matrix(NamedTuple):
@@ -62,19 +61,21 @@ def multiply(
     rows: int, columns: int, depth: int, alpha: Any, a: Matrix, b: Matrix, add: bool, out: Matrix
 ) -> None:
     """out = alpha a b, or with `add` that plus out, which is row-major."""
-    copies = _repays_a_copy(rows, columns, depth) and not _is_read_in_place(rows, columns, a)
     layers, deep = -(-depth // MOST_DEPTH), _even(depth, MOST_DEPTH)
     wide = LANES * _even(-(-columns // LANES), _BLOCK_BYTES // (deep * _LINE))
-    panels = vectors.on_stack(_STACK_BYTES)
-    # An odd count of cache lines spreads the rows over all the cache's sets.
-    copy = Matrix(panels + _BLOCK_BYTES, _LINE * (-(-deep // LANES) | 1), 4)
-    bands = -(-rows // (_COPY_BYTES // copy.down)) if copies else 1
+    panels = vectors.on_stack(_BLOCK_BYTES)
+    # An odd count of cache lines spreads a copy's rows over all the cache's sets.
+    down = _LINE * (-(-deep // LANES) | 1)
+    copies = _repays_a_copy(rows, columns, depth) and not _is_read_in_place(rows, columns, a)
+    # It is too large for a thread's stack. With no memory for it, `a` is read in place after all.
+    copy = Matrix(vectors.allocate(_LINE, min(rows, _BAND) * down) if copies else 0, down, 4)
+    bands = -(-rows // _BAND) if copy.start else 1
     for band in range(bands):
         top, bottom = share(rows, band, bands)
         for layer in range(layers):
             first, last = share(depth, layer, layers)
             part = _from(a, top, first)
-            if copies:
+            if copy.start:
                 _copy(bottom - top, last - first, part, copy, False)
                 part = copy
             for left in range(0, columns, wide):
@@ -83,6 +84,7 @@ def multiply(
                     alpha, part, _from(b, first, left),
                     add or first > 0, _from(out, top, left), panels,
                 )  # fmt: skip
+    vectors.free(copy.start)
 
 
 @inlined

@@ -7,7 +7,7 @@ import llvmlite.binding
 import numpy as np
 from numba import float32, prange
 
-from mpitrain.ops.base import Array, require_shapes_to_fit
+from mpitrain.ops.base import Array, require_bias_to_fit, require_shapes_to_fit
 from mpitrain.ops.cpu import CpuOps, onednn
 from mpitrain.ops.cpu.coding import to_bfloat16
 from mpitrain.ops.cpu.compile import Kernel
@@ -60,6 +60,7 @@ class MixedOps(CpuOps):
     def linear(self, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
         if bias is not None and self._rounds(x, weight, out):
             require_shapes_to_fit(x, False, weight, True, out)
+            require_bias_to_fit(bias, out)
             x, weight = self._rounded(0, x), self._rounded(1, weight)
             onednn.multiply(x, weight.T, bias.reshape(1, -1), out, add=False)
         else:

@@ -25,6 +25,10 @@ class _VectorType(types.Type):
 _address, _vector = types.intp, _VectorType("vector")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
+# The C library's. The first takes an alignment and a size, and gives 0 if it fails.
+allocate = types.ExternalFunction("aligned_alloc", _address(types.intp, types.intp))
+free = types.ExternalFunction("free", types.void(_address))
+
 
 def _read(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=4)

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
-from mpitrain.ops.base import Array, require_shapes_to_fit
+from mpitrain.ops.base import Array, require_bias_to_fit, require_shapes_to_fit
 from mpitrain.ops.cuda.device import Device
 from mpitrain.ops.cuda.graphs import Replay
 from mpitrain.ops.cuda.source import WIDEST_BYTES
@@ -81,6 +81,7 @@ class Product(NamedTuple):
         if not (a == b and {a, out} <= {"bfloat16", "float32"} and out in (a, "float32")):
             raise ValueError(f"matmul cannot take {a} and {b} to {out}: use ops.activations")
         require_shapes_to_fit(self.a, self.transpose_a, self.b, self.transpose_b, self.out)
+        require_bias_to_fit(self.epilogue.bias, self.out)
 
 
 def _type(array: Array) -> int:
