@@ -37,7 +37,7 @@ CASES = {
         Case("llama", "muon", 4, 4, 256, 256, 8),
         Case("gpt2", "adamw", 4, 4, 256, 256, 8),
         Case("llama", "adamw", 2, 6, 372, 150, 5),
-        # No kernel was tuned to these.
+        # No kernel was tuned to these, but for width 768.
         Case("gpt2", "adamw", 3, 5, 135, 100, 7),
         Case("modern", "adamw", 2, 3, 102, 1000, 2),
         Case("modern", "muon", 1, 7, 490, 96, 3, 5003),
